@@ -1,0 +1,105 @@
+"""The BERT encoder (Devlin et al. 2019), over packed rows."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from bertjax.batch import Inputs
+from bertjax.config import ModelConfig
+from bertjax.errors import UsageError
+from bertjax.model.activations import Activation, get_activation
+from bertjax.model.attention import Attention
+from bertjax.model.dropout import Noise, dropout, site
+from bertjax.model.layers import Dense, LayerNorm, gather, initial_matrix
+
+
+class Embeddings(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.tokens = initial_matrix(config.vocab_size, config.width, rngs)
+        self.positions = initial_matrix(config.max_positions, config.width, rngs)
+        self.types = initial_matrix(config.type_vocab_size, config.width, rngs)
+        self.norm = LayerNorm(config.width, config.norm_epsilon)
+
+    def __call__(self, inputs: Inputs) -> Float[Array, "rows length width"]:
+        # Indexing would clamp an id that is out of range. `take` gives NaN, which cannot pass unseen.
+        return self.norm(
+            jnp.take(self.tokens[...], inputs.token_ids, axis=0)
+            + jnp.take(self.positions[...], inputs.positions, axis=0)
+            + jnp.take(self.types[...], inputs.type_ids, axis=0)
+        )
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: ModelConfig, activation: Activation, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.attention = Attention(config, dtype, rngs)
+        self.attention_norm = LayerNorm(config.width, config.norm_epsilon)
+        self.up = Dense(config.width, config.ffn_width, dtype, rngs)
+        self.down = Dense(config.ffn_width, config.width, dtype, rngs)
+        self.output_norm = LayerNorm(config.width, config.norm_epsilon)
+        self.activation = activation
+        self.rate = config.dropout
+
+    def __call__(
+        self,
+        x: Float[Array, "rows queries width"],
+        context: Float[Array, "rows length width"],
+        columns: Int[Array, "rows queries"],
+        sequence_ids: Int[Array, "rows length"],
+        noise: Noise | None,
+    ) -> Float[Array, "rows queries width"]:
+        """`x` is `context` at `columns`."""
+        attended = self.attention(x, context, columns, sequence_ids, site(noise, 0))
+        x = self.attention_norm(x + dropout(attended, self.rate, site(noise, 1), columns))
+        transformed = self.down(self.activation(self.up(x)))
+        return self.output_norm(x + dropout(transformed, self.rate, site(noise, 2), columns))
+
+
+class Encoder(nnx.Module):
+    """Token ids in, hidden states out.
+
+    `activation` takes any function in place of the one that `config` names. `dtype` is the type of the
+    matrix products. Weights, norms and softmax are always float32.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        rngs: nnx.Rngs,
+        activation: Activation | None = None,
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        self.config = config
+        self.dtype = dtype
+        self.activation = activation or get_activation(config.activation)
+        self.embeddings = Embeddings(config, rngs)
+        self.layers = nnx.List(Layer(config, self.activation, dtype, rngs) for _ in range(config.layers))
+        self.pooler = Dense(config.width, config.width, dtype, rngs) if config.pooler else None
+
+    def __call__(
+        self, inputs: Inputs, columns: Int[Array, "rows slots"] | None = None, noise: Noise | None = None
+    ) -> Float[Array, "rows slots width"]:
+        """The last layer's output at `columns`, or everywhere. With `noise`, dropout is on."""
+        return self.hidden_states(inputs, columns, noise)[-1]
+
+    def hidden_states(
+        self, inputs: Inputs, columns: Int[Array, "rows slots"] | None = None, noise: Noise | None = None
+    ) -> list[Array]:
+        """The embeddings and each layer's output. The last layer works only at `columns`."""
+        sequence_ids = jnp.asarray(inputs.sequence_ids)
+        everywhere = jnp.broadcast_to(jnp.arange(sequence_ids.shape[1]), sequence_ids.shape)
+        states = [dropout(self.embeddings(inputs), self.config.dropout, site(noise, 0), everywhere)]
+        for depth, layer in enumerate(self.layers, 1):
+            x = context = states[-1]
+            wanted = everywhere
+            if depth == len(self.layers) and columns is not None:
+                x, wanted = gather(context, columns), columns
+            states.append(layer(x, context, wanted, sequence_ids, site(noise, depth)))
+        return states
+
+    def pool(self, first_tokens: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        if self.pooler is None:
+            raise UsageError("this encoder was built without a pooler.")
+        return jnp.tanh(self.pooler(first_tokens))

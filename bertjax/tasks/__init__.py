@@ -1,0 +1,1 @@
+"""What a network is trained to do. One file a task."""

@@ -1,0 +1,24 @@
+"""A module's parameters as one flat dict, the form in which they are trained, saved and converted."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from flax import nnx
+
+Weights = dict[str, Any]
+"""Arrays by dotted path, such as `encoder.layers.0.attention.query.kernel`."""
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def weights_of(module: nnx.Module) -> Weights:
+    return {_name(path): each.get_value() for path, each in nnx.to_flat_state(nnx.state(module, nnx.Param))}
+
+
+def with_weights(module: Module, weights: Mapping[str, Any]) -> Module:
+    """A copy of `module`, which may be abstract, that holds `weights`."""
+    graph, state = nnx.split(module)
+    return nnx.merge(graph, nnx.map_state(lambda path, each: each.replace(weights[_name(path)]), state))
