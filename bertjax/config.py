@@ -1,10 +1,11 @@
 """Settings: frozen, checked once when built. The command line's flags are derived from them."""
 
 import codecs
+import difflib
 import math
 from dataclasses import dataclass, fields
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from bertjax.errors import UsageError, require
 
@@ -55,6 +56,16 @@ class Settings:
                 raise UsageError(f"{field.name} must be {_describe(field.type)}, not {value!r}.")
             object.__setattr__(self, field.name, tuple(value) if isinstance(value, list) else value)
         self._check()
+
+    @classmethod
+    def given(cls, values: dict[str, Any]) -> Self:
+        """From a caller's keywords, among which a misspelt one gets a useful message."""
+        names = [field.name for field in fields(cls)]
+        for name in values.keys() - names:
+            close = difflib.get_close_matches(name, names, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(names)}."
+            raise UsageError(f"there is no setting {name}. {hint}")
+        return cls(**values)
 
     def _check(self) -> None:
         """Rules beyond the types."""
@@ -213,9 +224,11 @@ class PretrainSettings(Settings):
     """Steps between checkpoints. Default: a tenth of the run, between 100 and 1,000."""
     eval_every: int | None = None
     """Steps between held-out scores. Default: a tenth of the run, between 100 and 10,000."""
+    eval_rows: int = 1024
+    """Held-out rows scored each time: a fixed sample, or all if there are fewer."""
     log_every: int | None = None
     """Steps between lines of metrics. Default: a hundredth of the run, between 1 and 100."""
 
     def _check(self) -> None:
-        self._within("steps save_every eval_every log_every layers width heads ffn_width", 1)
+        self._within("steps save_every eval_every eval_rows log_every layers width heads ffn_width", 1)
         self._within("batch_size", 1, 2**20)

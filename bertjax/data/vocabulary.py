@@ -1,0 +1,102 @@
+"""Training a WordPiece vocabulary: the same text always gives the same one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+import tokenizers
+from tokenizers import models, pre_tokenizers, trainers
+
+from bertjax.errors import require
+from bertjax.tokenizer import CONTINUATION, MAX_WORD_CHARACTERS, Specials, Tokenizer
+
+_CHARACTERS_HELD = 8_000_000
+_WORDS_KEPT = 1_000_000
+_SAMPLED_WORDS_PER_TOKEN = 400
+_RARE_SHARE = 1e-4
+
+
+def train_tokenizer(texts: Iterable[str], size: int, *, cased: bool = False) -> Tokenizer:
+    """A vocabulary of `size` tokens, or fewer if the text has too few words. It keeps accents and marks."""
+    rules = Tokenizer(tuple(Specials()), lowercase=not cased)
+    words, characters = _count(texts, rules)
+    require(words, "the sources hold no text.")
+    letters = _alphabet(characters, size, rules)
+    # The trainer numbers ##c pieces in hash order unless it is handed them first.
+    fixed = [*Specials(), *sorted(each for each in letters if each.startswith(CONTINUATION))]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=size,
+        special_tokens=fixed,
+        initial_alphabet=[each for each in letters if len(each) == 1],
+        show_progress=False,
+    )
+    usable = {w: n for w, n in words.items() if len(w) <= MAX_WORD_CHARACTERS and letters.issuperset(w)}
+    learner = tokenizers.Tokenizer(models.WordPiece())
+    learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    learner.train_from_iterator(_sample(usable, size * _SAMPLED_WORDS_PER_TOKEN), trainer)
+    ids = learner.get_vocab()
+    return Tokenizer(tuple(sorted(ids, key=ids.__getitem__)), lowercase=not cased)
+
+
+def _words(text: str, rules: Tokenizer) -> list[str]:
+    normalized = rules.backend.normalizer.normalize_str(text)
+    return [word for word, _ in rules.backend.pre_tokenizer.pre_tokenize_str(normalized)]
+
+
+def _count(texts: Iterable[str], rules: Tokenizer) -> tuple[Counter[str], Counter[str]]:
+    """Counts of normalised words and of characters, in bounded memory."""
+    words: Counter[str] = Counter()
+    characters: Counter[str] = Counter()
+    for spellings in _spellings(texts):
+        # Normalising is slow, so each spelling goes through it once, with the others of its count.
+        by_count = defaultdict(list)
+        for spelling, count in spellings.items():
+            by_count[count].append(spelling)
+        for count, group in by_count.items():
+            for start in range(0, len(group), 256):
+                found = _words(" ".join(group[start : start + 256]), rules)
+                words.update({word: n * count for word, n in Counter(found).items()})
+                characters.update({each: n * count for each, n in Counter("".join(found)).items()})
+        if len(words) > 2 * _WORDS_KEPT:
+            words = Counter(dict(words.most_common(_WORDS_KEPT)))
+    return words, characters
+
+
+def _spellings(texts: Iterable[str]) -> Iterator[Counter[str]]:
+    spellings: Counter[str] = Counter()
+    held = 0.0
+    for text in texts:
+        parts, known = text.split(" "), len(spellings)
+        spellings.update(parts)
+        held += len(text) * (len(spellings) - known) / len(parts)
+        if held > _CHARACTERS_HELD:
+            yield spellings
+            spellings, held = Counter(), 0
+    yield spellings
+
+
+def _alphabet(characters: Counter[str], size: int, rules: Tokenizer) -> set[str]:
+    """Every character, as c and ##c. Past a quarter of the vocabulary, the very rarest are left out."""
+    letters: set[str] = set()
+    rare = _RARE_SHARE * characters.total()
+    uncovered = characters.total()
+    for character, count in sorted(characters.items(), key=lambda item: (-item[1], item[0])):
+        if len(letters) >= size // 4 and uncovered <= rare:
+            break
+        continues_words = len(_words(f"a{character}", rules)) == 1
+        letters |= {character, CONTINUATION + character} if continues_words else {character}
+        uncovered -= count
+    needed = len(letters) + len(Specials())
+    require(needed <= size, f"vocab_size {size} cannot hold this text's characters. It needs {needed} or more.")
+    return letters
+
+
+def _sample(words: dict[str, int], budget: int) -> Iterator[str]:
+    """Text in which the words keep their proportions, since the trainer takes no counts."""
+    total = sum(words.values())
+    kept = min(budget, total)
+    seen = 0
+    for word in sorted(words):
+        repeats = (seen + words[word]) * kept // total - seen * kept // total
+        seen += words[word]
+        for done in range(0, repeats, 1000):
+            yield f"{word} " * min(1000, repeats - done)
