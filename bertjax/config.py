@@ -146,6 +146,31 @@ class OptimizerConfig(Settings):
 
 
 @dataclass(frozen=True)
+class Cadence(Settings):
+    """Steps between a run's chores. The last step has them all."""
+
+    log_every: int
+    eval_every: int
+    save_every: int
+
+
+@dataclass(frozen=True)
+class EvaluateSettings(Settings):
+    seq_len: int | None = None
+    """Tokens in a row. Default: that of the model's run, or 128."""
+    batch_size: int = 32
+    """Rows at a time. It does not change the scores."""
+    eval_rows: int | None = None
+    """Score only this many rows, a fixed sample. Default: all."""
+    precision: Precision = "auto"
+    """Type of the matrix products. auto: bfloat16 where the hardware has it."""
+
+    def _check(self) -> None:
+        self._within("batch_size eval_rows", 1)
+        self._within("seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
+
+
+@dataclass(frozen=True)
 class PrepareSettings(Settings):
     vocab_size: int | None = None
     """Size of the WordPiece vocabulary to train. Default: up to 30,522, as the text allows."""
@@ -220,15 +245,19 @@ class PretrainSettings(Settings):
 
     precision: Precision = "auto"
     """Type of the matrix products. auto: bfloat16 where the hardware has it."""
+    accumulate: int | None = None
+    """Passes in which a step's rows go through the devices. Default: as many as memory needs."""
     save_every: int | None = None
     """Steps between checkpoints. Default: a tenth of the run, between 100 and 1,000."""
     eval_every: int | None = None
-    """Steps between held-out scores. Default: a tenth of the run, between 100 and 10,000."""
+    """Steps between held-out scores. Default: a tenth of the run, between 500 and 10,000."""
     eval_rows: int = 1024
     """Held-out rows scored each time: a fixed sample, or all if there are fewer."""
     log_every: int | None = None
-    """Steps between lines of metrics. Default: a hundredth of the run, between 1 and 100."""
+    """Steps between lines of metrics. Default: a hundredth of the run, between 10 and 100."""
 
     def _check(self) -> None:
-        self._within("steps save_every eval_every eval_rows log_every layers width heads ffn_width", 1)
-        self._within("batch_size", 1, 2**20)
+        self._within(
+            "steps accumulate save_every eval_every eval_rows log_every layers width heads ffn_width", 1
+        )
+        self._within("batch_size", 1, 2**17)

@@ -47,25 +47,26 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def require_unused(folder: Path) -> None:
+def require_unused(folder: Path, allowed: Sequence[str] = ()) -> None:
     if folder.exists():
         require(
-            folder.is_dir() and all(each.name.startswith(_PARTIAL) for each in folder.iterdir()),
+            folder.is_dir()
+            and all(each.name.startswith(_PARTIAL) or each.name in allowed for each in folder.iterdir()),
             f"{folder} already exists, and bertjax overwrites nothing. Choose another --out.",
         )
 
 
 @contextmanager
-def new_folder(folder: Path, manifest: str) -> Iterator[Path]:
+def new_folder(folder: Path, manifest: str, allowed: Sequence[str] = ()) -> Iterator[Path]:
     """A place to write files. They move to `folder` when all are done, `manifest` last."""
-    require_unused(folder)
+    require_unused(folder, allowed)
     existed = folder.exists()
     # Inside the folder, not beside it: the folder may be a mount point or the only writable place.
     staging = folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
     staging.mkdir(parents=True)
     try:
         yield staging
-        require_unused(folder)
+        require_unused(folder, allowed)
         for each in sorted(staging.iterdir(), key=lambda each: each.name == manifest):
             each.rename(folder / each.name)
     finally:
@@ -95,4 +96,6 @@ def model_folder(model: PathLike, files: Sequence[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=list(files)))
     except Exception as error:  # Its errors, and those of its HTTP library, share no narrower base.
         reason = str(error).strip().splitlines()[0]
-        raise UsageError(f"{name} is not a folder, and the Hugging Face Hub did not give it: {reason}") from None
+        raise UsageError(
+            f"{name} is not a folder, and the Hugging Face Hub did not give it: {reason}"
+        ) from None

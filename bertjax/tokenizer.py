@@ -100,7 +100,7 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(each) for each in ids])
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, **more_settings: Any) -> None:
         (folder / "vocab.txt").write_bytes("".join(f"{each}\n" for each in self.vocabulary).encode())
         (folder / "tokenizer.json").write_bytes(self._pipeline(match_specials=True).to_str().encode())
         settings = {
@@ -110,7 +110,7 @@ class Tokenizer:
             "tokenize_chinese_chars": self.split_cjk,
             **{f"{role}_token": token for role, token in self.specials._asdict().items()},
         }
-        write_json(folder / "tokenizer_config.json", settings)
+        write_json(folder / "tokenizer_config.json", settings | more_settings)
 
     @classmethod
     def load(cls, source: PathLike) -> "Tokenizer":
@@ -174,7 +174,9 @@ def _assemble(
     # A repeated line in vocab.txt leaves an id that no text reaches.
     last = {token: number for number, token in sorted(by_id.items())}
     require(max(by_id, default=0) < 2 * len(by_id), f"{source} has an empty or damaged vocabulary.")
-    tokens = tuple(by_id[n] if last.get(by_id.get(n, "")) == n else f"[gap{n}]" for n in range(max(by_id) + 1))
+    tokens = tuple(
+        by_id[n] if last.get(by_id.get(n, "")) == n else f"[gap{n}]" for n in range(max(by_id) + 1)
+    )
     missing = [each for each in specials if each not in last]
     require(not missing, f"{source} is not a BERT vocabulary: it lacks {', '.join(missing)}.")
 

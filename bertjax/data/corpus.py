@@ -40,8 +40,8 @@ class Split:
         return self.tokens[start:end]
 
 
-def is_corpus(path: object) -> bool:
-    return isinstance(path, str | os.PathLike) and (as_path(path) / MANIFEST).exists()
+def is_corpus(path: PathLike) -> bool:
+    return (as_path(path) / MANIFEST).exists()
 
 
 class Corpus:

@@ -19,7 +19,9 @@ _SENTENCE_END = re.compile(r"""[.!?…。！？।؟][\s"'”’»)\]」』）]*
 _DOC_START = re.compile(r'<doc(?:\s+\w+="[^>]*)?>', re.IGNORECASE)
 _TITLE = re.compile(r'title="(.*)"')
 _ESCAPE = re.compile(r"&(?:amp|lt|gt|quot);")
-_LEFTOVER_TAG = re.compile(r"</?(?:br|nowiki|onlyinclude|includeonly|noinclude|ref|templatestyles)\b[^<>]*>", re.I)
+_LEFTOVER_TAG = re.compile(
+    r"</?(?:br|nowiki|onlyinclude|includeonly|noinclude|ref|templatestyles)\b[^<>]*>", re.I
+)
 
 READINGS = {
     "wikiextractor": "WikiExtractor output, a document per <doc>",

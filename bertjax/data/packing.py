@@ -14,9 +14,7 @@ def ranks_within(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
-def as_targets(
-    shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray, labels: np.ndarray
-) -> Targets:
+def as_targets(shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray, labels: np.ndarray) -> Targets:
     """Targets, given in order of row, each in the next free slot of its row."""
     targets = Targets(np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, np.float32))
     slots = ranks_within(np.bincount(rows))

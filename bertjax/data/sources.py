@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from etils.epath import Path
 
+from bertjax.data.corpus import is_corpus
 from bertjax.data.demo import demo_text
 from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path, is_local
@@ -26,7 +27,19 @@ Sources = PathLike | Iterable[PathLike]
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # Read as plain text, these would give a corpus of field names and markup.
 _NOT_PLAIN_TEXT = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".html", ".htm", ".xml", ".tar"}
-_STRAY = {".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".mp3", ".mp4", ".wav", "thumbs.db", "desktop.ini"}
+_STRAY = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".gif",
+    ".svg",
+    ".webp",
+    ".mp3",
+    ".mp4",
+    ".wav",
+    "thumbs.db",
+    "desktop.ini",
+}
 
 
 @dataclass(frozen=True)
@@ -62,14 +75,23 @@ class Source:
         )
 
 
+def as_list(names: Sources) -> list[PathLike]:
+    return (
+        list(names) if isinstance(names, Iterable) and not isinstance(names, str | os.PathLike) else [names]
+    )
+
+
 def find_sources(names: Sources, encoding: str, *, exclude: Iterable[PathLike] = ()) -> list[Source]:
     """Every file that `names` stand for, once, in a fixed order, except those under `exclude`."""
     excluded = [_identity(as_path(each)) for each in exclude]
     sources = []
-    for name in [names] if isinstance(names, str | os.PathLike) else names:
+    for name in as_list(names):
         if name == "demo:":
             sources.append(Source(name, name, lambda: io.BytesIO(demo_text().encode()), "utf-8", "block"))
             continue
+        require(
+            not is_corpus(name), f"{name} is a prepared corpus. Give it alone, or give the text that made it."
+        )
         files = _files(name, excluded)
         require(files, f"{name} holds no text files.")
         for path in files:
@@ -102,7 +124,9 @@ def _files(name: PathLike, excluded: list[str]) -> list[Path]:
     else:
         root = next(each for each in path.parents if not glob.has_magic(os.fspath(each)))
         matches = list(root.glob(os.fspath(path.relative_to(root))))
-    require(matches, f"{name} does not exist." if not glob.has_magic(str(name)) else f"nothing matches {name}.")
+    require(
+        matches, f"{name} does not exist." if not glob.has_magic(str(name)) else f"nothing matches {name}."
+    )
     seen = set(excluded)
     files = [each for match in sorted(matches) for each in _walk(match, seen)]
     stray = {each for each in files if each.suffix.lower() in _STRAY or each.name.lower() in _STRAY}

@@ -86,7 +86,9 @@ def _alphabet(characters: Counter[str], size: int, rules: Tokenizer) -> set[str]
         letters |= {character, CONTINUATION + character} if continues_words else {character}
         uncovered -= count
     needed = len(letters) + len(Specials())
-    require(needed <= size, f"vocab_size {size} cannot hold this text's characters. It needs {needed} or more.")
+    require(
+        needed <= size, f"vocab_size {size} cannot hold this text's characters. It needs {needed} or more."
+    )
     return letters
 
 

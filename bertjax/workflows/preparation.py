@@ -52,7 +52,7 @@ def prepare(
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = Tokenizer.load(tokenizer)
     corpus = build_corpus(train, held, as_path(out), tokenizer, chosen)
-    _describe(corpus)
+    describe_corpus(corpus)
     return corpus
 
 
@@ -86,7 +86,9 @@ def build_corpus(
         manifest = writer.finish(documents, held_documents)
         manifest["summary"]["readings"] = dict(readings)
         unknown = manifest["summary"]["unknown_rate"]
-        require(unknown < 0.5, f"{unknown:.0%} of the tokens are unknown: this vocabulary is not for this text.")
+        require(
+            unknown < 0.5, f"{unknown:.0%} of the tokens are unknown: this vocabulary is not for this text."
+        )
         tokenizer.save(folder)
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "origin": origin, **manifest})
     return Corpus(out)
@@ -118,11 +120,17 @@ def _local_stand_in(folder: Path) -> Iterator[Path]:
             each.copy(folder / each.name)
 
 
-def _describe(corpus: Corpus) -> None:
+def describe_corpus(corpus: Corpus) -> None:
     summary = corpus.summary
     for reading, files in summary["readings"].items():
         log.info("Read %d file%s as: %s.", files, "s" * (files > 1), READINGS[reading])
-    log.info("Training: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens.".format_map(summary))
+    log.info(
+        "Training: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens.".format_map(summary)
+    )
     log.info("Held out: {valid_documents:,} documents, {valid_tokens:,} tokens.".format_map(summary))
-    log.info("Vocabulary: {vocab_size:,} tokens; {unknown_rate:.3%} of the text is unknown.".format_map(summary))
-    log.info("It begins: %s", " ".join(corpus.tokenizer.vocabulary[each] for each in corpus.train.document(0)[:30]))
+    log.info(
+        "Vocabulary: {vocab_size:,} tokens; {unknown_rate:.3%} of the text is unknown.".format_map(summary)
+    )
+    log.info(
+        "It begins: %s", " ".join(corpus.tokenizer.vocabulary[each] for each in corpus.train.document(0)[:30])
+    )

@@ -1,0 +1,3 @@
+from bertjax.cli import main
+
+main()

@@ -1,0 +1,219 @@
+"""Hugging Face model folders, in both directions, from one table of names."""
+
+import os
+import re
+import shlex
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+from flax import serialization, traverse_util
+from safetensors import SafetensorError, deserialize
+from safetensors import numpy as safetensors
+
+from bertjax.config import ModelConfig
+from bertjax.errors import UsageError, require
+from bertjax.files import PathLike, model_folder, new_folder, read_json, write_json
+from bertjax.messages import log
+from bertjax.model.heads import HEADS, Network, abstract_network
+from bertjax.tokenizer import FILES as TOKENIZER_FILES
+from bertjax.tokenizer import Tokenizer
+from bertjax.weights import weights_of, with_weights
+
+_MODULES = {  # ours: theirs, without the "bert." before the encoder's
+    "encoder.embeddings.tokens": "embeddings.word_embeddings",
+    "encoder.embeddings.positions": "embeddings.position_embeddings",
+    "encoder.embeddings.types": "embeddings.token_type_embeddings",
+    "encoder.embeddings.norm": "embeddings.LayerNorm",
+    "encoder.layers.#.attention.query": "encoder.layer.#.attention.self.query",
+    "encoder.layers.#.attention.key": "encoder.layer.#.attention.self.key",
+    "encoder.layers.#.attention.value": "encoder.layer.#.attention.self.value",
+    "encoder.layers.#.attention.out": "encoder.layer.#.attention.output.dense",
+    "encoder.layers.#.attention_norm": "encoder.layer.#.attention.output.LayerNorm",
+    "encoder.layers.#.up": "encoder.layer.#.intermediate.dense",
+    "encoder.layers.#.down": "encoder.layer.#.output.dense",
+    "encoder.layers.#.output_norm": "encoder.layer.#.output.LayerNorm",
+    "encoder.pooler": "pooler.dense",
+    "heads.mlm": "cls.predictions",
+    "heads.mlm.dense": "cls.predictions.transform.dense",
+    "heads.mlm.norm": "cls.predictions.transform.LayerNorm",
+    "heads.nsp.dense": "cls.seq_relationship",
+}
+_SETTINGS = {
+    "vocab_size": "vocab_size",
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "ffn_width": "intermediate_size",
+    "max_positions": "max_position_embeddings",
+    "type_vocab_size": "type_vocab_size",
+    "dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+    "norm_epsilon": "layer_norm_eps",
+    "causal": "is_decoder",
+}
+_ACTIVATIONS = {  # ours: the name to write, then others for the same function
+    "gelu": ("gelu", "gelu_python"),
+    "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"),
+    "relu": ("relu",),
+    "leaky_relu": ("leaky_relu",),
+    "tanh": ("tanh",),
+    "sigmoid": ("sigmoid",),
+    "silu": ("silu", "swish"),
+}
+# As TensorFlow's and Flax's checkpoints spell the last part of a name.
+_LEAVES = {"gamma": "weight", "beta": "bias", "scale": "weight", "embedding": "weight", "kernel": "weight"}
+_TIED = {
+    "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+    "cls.predictions.decoder.bias": "cls.predictions.bias",
+}
+_FLAX_FILE = "flax_model.msgpack"
+
+
+def _their_name(ours: str) -> str:
+    module, leaf = (ours, "weight") if ours in _MODULES else ours.rsplit(".", 1)
+    layer = "".join(re.findall(r"\d+", module))
+    return f"{_MODULES[re.sub(r'[0-9]+', '#', module)].replace('#', layer)}.{_LEAVES.get(leaf, leaf)}"
+
+
+def _oriented(name: str, array: Any) -> np.ndarray:
+    """PyTorch stores a dense layer's matrix as [outputs, inputs], and Flax as [inputs, outputs]."""
+    return np.ascontiguousarray(np.asarray(array).T if name.endswith(".kernel") else array, np.float32)
+
+
+def export(network: Network, tokenizer: Tokenizer, folder: Path) -> None:
+    config = network.encoder.config
+    require(
+        config.activation in _ACTIVATIONS,
+        f"transformers cannot express the activation {config.activation}, and another would change the "
+        f"model's outputs. These can be exported: {', '.join(_ACTIVATIONS)}.",
+    )
+    architecture = {
+        (): "BertModel",
+        ("mlm",): "BertLMHeadModel" if config.causal else "BertForMaskedLM",
+        ("nsp",): "BertForNextSentencePrediction",
+        ("mlm", "nsp"): "BertForPreTraining",
+    }[tuple(sorted(network.heads))]
+    settings = {
+        "model_type": "bert",
+        "architectures": [architecture],
+        "hidden_act": _ACTIVATIONS[config.activation][0],
+        "pad_token_id": tokenizer.special_id("pad"),
+        **{theirs: getattr(config, ours) for ours, theirs in _SETTINGS.items()},
+    }
+    prefix = "bert." if len(network.heads) else ""
+    tensors = {
+        prefix * name.startswith("encoder.") + _their_name(name): _oriented(name, array)
+        for name, array in weights_of(network).items()
+    }
+    with new_folder(folder, "config.json") as staging:
+        (staging / "model.safetensors").write_bytes(safetensors.save(tensors, {"format": "pt"}))
+        tokenizer.save(staging, model_max_length=config.max_positions)
+        write_json(staging / "config.json", settings)
+
+
+def load(model: PathLike) -> tuple[Network, Tokenizer]:
+    """The encoder, with whichever of the pooler and the pretraining heads the files hold."""
+    folder = model_folder(model, ["config.json", "model*.safetensors", *TOKENIZER_FILES])
+    require((folder / "config.json").exists(), f"{model} is not a model: it has no run.json or config.json.")
+    settings = read_json(folder / "config.json")
+    _require_plain_bert(model, settings)
+    tokenizer = Tokenizer.load(folder)
+    tensors = _read_tensors(model, folder)
+    _tie(model, tensors)
+
+    def holds(module: str) -> bool:
+        prefixes = tuple(theirs + "." for ours, theirs in _MODULES.items() if ours.startswith(module))
+        return any(name.startswith(prefixes) for name in tensors)
+
+    heads = [each for each in HEADS if holds(f"heads.{each}")]
+    network = abstract_network(_config(model, settings, holds("encoder.pooler") or "nsp" in heads), heads)
+    weights = {}
+    for name, like in weights_of(network).items():
+        theirs = _their_name(name)
+        require(theirs in tensors, f"{model} lacks the weight {theirs}.")
+        weights[name] = _oriented(name, tensors.pop(theirs))
+        require(
+            weights[name].shape == like.shape, f"{model}: {theirs} does not have the shape in config.json."
+        )
+    unused = sorted(tensors.keys() - {"embeddings.position_ids", "embeddings.token_type_ids"})
+    of_encoder = [each for each in unused if each.startswith(("encoder.", "embeddings."))]
+    require(not of_encoder, f"{model} has weights that its config.json does not describe: {of_encoder[:1]}.")
+    if unused:
+        log.info("Not used from %s: %s.", model, ", ".join(unused))
+    rows = network.encoder.config.vocab_size
+    require(
+        len(tokenizer) <= rows, f"{model} has {len(tokenizer):,} tokens but embeddings for only {rows:,}."
+    )
+    return with_weights(network, weights), tokenizer
+
+
+def _require_plain_bert(model: PathLike, settings: dict[str, Any]) -> None:
+    for name, plain in ("model_type", "bert"), ("position_embedding_type", "absolute"):
+        found = settings.get(name, plain)
+        require(found == plain, f"{model} has {name} {found}, and bertjax reads only {plain}.")
+
+
+def _config(model: PathLike, settings: dict[str, Any], pooler: bool) -> ModelConfig:
+    wanted = settings.get("hidden_act", "gelu")
+    activation = next((ours for ours, names in _ACTIVATIONS.items() if wanted in names), None)
+    require(activation, f"{model} uses the activation {wanted}, which bertjax does not have.")
+    values = {ours: settings[theirs] for ours, theirs in _SETTINGS.items() if theirs in settings}
+    return ModelConfig.given(values | {"activation": activation, "pooler": pooler})
+
+
+def _read_tensors(model: PathLike, folder: Path) -> dict[str, np.ndarray]:
+    """Arrays under PyTorch's present names and orientation, without the "bert." prefix."""
+    files = sorted(folder.glob("model-*-of-*.safetensors")) or list(folder.glob("model.safetensors"))
+    flax_file = folder / _FLAX_FILE if files else model_folder(model, [_FLAX_FILE]) / _FLAX_FILE
+    require(
+        files or flax_file.exists(),
+        f"{model} has no model.safetensors or {_FLAX_FILE}. bertjax never opens pytorch_model.bin, because "
+        "a pickle can run code. If you trust it, convert it and use the folder converted:\n  "
+        + _conversion_command(model),
+    )
+    try:
+        if files:
+            stored = {name: array for file in files for name, array in _read_safetensors(file).items()}
+        else:
+            stored = traverse_util.flatten_dict(
+                serialization.msgpack_restore(flax_file.read_bytes()), sep="."
+            )
+    except (SafetensorError, ValueError, KeyError, AssertionError) as error:
+        raise UsageError(f"the weights of {model} are damaged: {error}.") from None
+    tensors = {}
+    for name, array in stored.items():
+        module, _, leaf = name.removeprefix("bert.").rpartition(".")
+        tensors[f"{module}.{_LEAVES.get(leaf, leaf)}"] = _oriented(name, array)
+    return tensors
+
+
+def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
+    # Not safetensors.numpy.load, which does not know bfloat16.
+    types = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "I64": "int64"}
+    return {
+        name: np.frombuffer(each["data"], types[each["dtype"]]).reshape(each["shape"])
+        for name, each in deserialize(file.read_bytes())
+    }
+
+
+def _conversion_command(model: PathLike) -> str:
+    script = (
+        "import sys, transformers as t; "
+        "[each.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2]) "
+        "for each in (t.AutoModelForPreTraining, t.AutoTokenizer)]"
+    )
+    return shlex.join(["python", "-c", script, os.fspath(model), "converted"])
+
+
+def _tie(model: PathLike, tensors: dict[str, np.ndarray]) -> None:
+    """Files hold either name of a tied pair, or both."""
+    for alias, name in _TIED.items():
+        if alias in tensors:
+            array = tensors.pop(alias)
+            if name.endswith("bias"):  # The decoder's is the one that transformers applies.
+                tensors[name] = array
+            require(
+                np.array_equal(tensors.setdefault(name, array), array),
+                f"{model} has output embeddings of its own, and BERT's are tied to its input embeddings.",
+            )

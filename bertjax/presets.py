@@ -1,0 +1,106 @@
+"""Sizes, and the defaults that follow from a model's shape and a run's length."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from bertjax.config import Cadence, ModelConfig, Objective, OptimizerConfig, PretrainSettings, RowConfig
+from bertjax.errors import require
+
+SIZES = {  # layers, width
+    "tiny": (2, 128),
+    "mini": (4, 256),
+    "small": (4, 512),
+    "medium": (8, 512),
+    "base": (12, 768),
+    "large": (24, 1024),
+}
+HEAD_WIDTH = 64
+_SHAPE = ("layers", "width", "heads", "ffn_width")
+
+
+def model_config(size: str = "tiny", **changes: Any) -> ModelConfig:
+    """A named size, with any `ModelConfig` field replaced. Heads and feed-forward follow the width."""
+    require(size in SIZES, f"size must be one of {', '.join(SIZES)}, not {size!r}.")
+    layers, width = SIZES[size]
+    width = changes.get("width", width)
+    heads = next(n for n in range(max(width // HEAD_WIDTH, 1), 0, -1) if width % n == 0)
+    return ModelConfig.given(
+        {"layers": layers, "width": width, "heads": heads, "ffn_width": 4 * width} | changes
+    )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All the settings that decide a pretraining run's mathematics, with no default left open."""
+
+    model: ModelConfig
+    rows: RowConfig
+    optimizer: OptimizerConfig
+    batch_size: int
+
+
+def make_recipe(settings: PretrainSettings, objective: Objective, start: ModelConfig | None) -> Recipe:
+    """`start` is the model whose weights the run begins with. A new model's `vocab_size` is left to set."""
+    model = _model(settings, objective, start)
+    rows = RowConfig(**_stated(settings, RowConfig) | {"objective": objective})
+    steps = settings.steps
+    defaults = {"lr": _peak_rate(model.width, steps, bool(start)), "warmup_steps": min(steps // 10, 10_000)}
+    optimizer = OptimizerConfig(**defaults | _stated(settings, OptimizerConfig))
+    # A short run gains more from many small steps than from the paper's 256 rows.
+    batch_size = settings.batch_size or 32 * 2 ** sum(steps > each for each in (20_000, 50_000, 100_000))
+    return Recipe(model, rows, optimizer, batch_size)
+
+
+def make_cadence(settings: PretrainSettings) -> Cadence:
+    steps = settings.steps
+    return Cadence(
+        log_every=settings.log_every or _clip(steps // 100, _clip(steps // 10, 1, 10), 100),
+        eval_every=settings.eval_every or _clip(steps // 10, 500, 10_000),
+        save_every=settings.save_every or _clip(steps // 10, 100, 1000),
+    )
+
+
+def _clip(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+def _stated(settings: PretrainSettings, config: type) -> dict[str, Any]:
+    """The fields of `config` on which the user has spoken."""
+    values = {field.name: getattr(settings, field.name, None) for field in fields(config)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _peak_rate(width: int, steps: int, pretrained: bool) -> float:
+    """The paper's 1e-4 for base over a million steps; more for narrower models and shorter runs."""
+    short_run = min(max(1_000_000 / steps, 1) ** 0.1, 5 / 3)
+    rate = min(max(1e-4 * 768 / width * short_run, 1e-4), 2e-3)
+    # The full rate would undo much of what pretrained weights know.
+    return float(f"{rate * (0.3 if pretrained else 1):.2g}")
+
+
+def _model(settings: PretrainSettings, objective: Objective, start: ModelConfig | None) -> ModelConfig:
+    changes = _stated(settings, ModelConfig) | {
+        "causal": objective == "ltr",
+        "pooler": objective == "mlm+nsp",
+    }
+    if settings.dropout is not None:
+        changes.setdefault("attention_dropout", settings.dropout)
+    if start is None:
+        return model_config(settings.size or "tiny", max_positions=max(512, settings.seq_len), **changes)
+
+    asked = model_config(settings.size, **changes) if settings.size else replace(start, **changes)
+    for name in _SHAPE:
+        require(
+            getattr(asked, name) == getattr(start, name),
+            f"the --init model has {name}={getattr(start, name)}, not {getattr(asked, name)}. "
+            "Its shape cannot change: leave out --size and the shape's flags.",
+        )
+    require(
+        settings.seq_len <= start.max_positions,
+        f"seq_len {settings.seq_len} is more than the {start.max_positions} positions of the --init model.",
+    )
+    require(
+        objective != "mlm+nsp" or start.type_vocab_size > 1,
+        "the --init model has one segment type, so it cannot take pairs. Use --objective mlm.",
+    )
+    return replace(start, **changes)

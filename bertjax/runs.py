@@ -1,0 +1,90 @@
+"""A run's folder: everything needed to use it or resume it. docs/formats.md describes the files."""
+
+from dataclasses import asdict
+from typing import Any
+
+import jax
+from etils.epath import Path
+
+from bertjax.config import ModelConfig
+from bertjax.errors import require
+from bertjax.files import new_folder, read_manifest, require_unused, write_json
+from bertjax.messages import log
+from bertjax.model.heads import Network, abstract_network
+from bertjax.presets import Recipe
+from bertjax.tokenizer import Tokenizer
+from bertjax.training import checkpoint
+from bertjax.weights import weights_of, with_weights
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+CORPUS = "corpus"
+"""Where a run that was given raw text keeps it, prepared."""
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def require_usable(folder: Path) -> None:
+    if not is_run(folder):
+        require_unused(folder, [CORPUS])
+
+
+def open_run(
+    folder: Path, recipe: Recipe, heads: tuple[str, ...], tokenizer: Tokenizer, corpus: str, init: str | None
+) -> None:
+    """Creates the run, or checks that the one in `folder` is the same. `corpus` and `init` are fingerprints."""
+    described = asdict(recipe) | {"corpus": corpus, "init": init}
+    if not is_run(folder):
+        with new_folder(folder, MANIFEST, [CORPUS]) as staging:
+            tokenizer.save(staging)
+            header = {
+                "format_version": FORMAT_VERSION,
+                "tokenizer": tokenizer.fingerprint,
+                "head_names": heads,
+            }
+            write_json(staging / MANIFEST, header | described)
+        return
+    before, now = _flat(read_manifest(folder / MANIFEST, FORMAT_VERSION)), _flat(described)
+    changes = [
+        _change(name, before.get(name), value) for name, value in now.items() if before.get(name) != value
+    ]
+    keep = f", with --init {folder} to keep its weights" if checkpoint.latest_step(folder) else ""
+    require(not changes, f"{folder} was started with {'; '.join(changes)}. Use another --out{keep}.")
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= (
+            _flat(value)
+            if isinstance(value, dict)
+            else {name: list(value) if type(value) is tuple else value}
+        )
+    return flat
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    if name == "corpus":
+        return "another corpus"
+    if name == "init":
+        return "no --init" if before is None else "--init" if now is None else "another --init"
+    return f"{name}={before}, not {now}"
+
+
+def load_run(folder: Path) -> tuple[Network, Tokenizer, int]:
+    """The network at the latest checkpoint, its tokenizer, and the row length that it trained on."""
+    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    tokenizer = Tokenizer.load(folder)
+    require(
+        tokenizer.fingerprint == manifest["tokenizer"], f"the tokenizer in {folder} is not the run's own."
+    )
+    step, steps = checkpoint.latest_step(folder), manifest["optimizer"]["steps"]
+    require(step, f"{folder} has no checkpoint yet.")
+    if step < steps:
+        log.warning("%s is unfinished: these are its weights after step %d of %d.", folder, step, steps)
+    network = abstract_network(ModelConfig(**manifest["model"]), manifest["head_names"])
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    weights = checkpoint.restore(folder, step, "weights", weights_of(network), here)
+    return with_weights(network, weights), tokenizer, manifest["rows"]["seq_len"]

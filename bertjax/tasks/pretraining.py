@@ -1,0 +1,63 @@
+"""Pretraining: masked words with or without next sentences, or left to right."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import ArrayLike, Float, Int
+
+from bertjax.batch import Batch
+from bertjax.config import Objective, RowConfig
+from bertjax.data.corpus import Corpus
+from bertjax.data.rows import Rows
+from bertjax.model.dropout import Noise
+from bertjax.model.heads import Network
+from bertjax.training.task import Measures, Randomness
+
+SCORES = ("mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
+
+
+def heads_for(objective: Objective) -> tuple[str, ...]:
+    return ("mlm", "nsp") if objective == "mlm+nsp" else ("mlm",)
+
+
+def objective_of(network: Network) -> Objective:
+    if network.encoder.config.causal:
+        return "ltr"
+    return "mlm" if list(network.heads) == ["mlm"] else "mlm+nsp"
+
+
+def held_out_rows(corpus: Corpus, objective: Objective, seq_len: int) -> Rows:
+    """Always the paper's masks from seed 0, so that scores compare across seeds and masking settings."""
+    return Rows(corpus.valid, corpus.tokenizer, RowConfig(objective=objective, seq_len=seq_len))
+
+
+def cross_entropy(logits: Float[Array, "*batch classes"], labels: Int[ArrayLike, "*batch"]) -> Array:
+    # A comparison, not a gather, whose gradient would be a scatter into an array as large as the logits.
+    is_label = jnp.arange(logits.shape[-1]) == jnp.expand_dims(labels, -1)
+    return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
+
+
+class Pretraining:
+    def __init__(self, train: Rows, valid: Rows, batch_size: int, valid_rows: int | None = None) -> None:
+        self._train = train
+        self._valid = valid
+        self._batch_size = batch_size
+        self._valid_rows = min(valid_rows or valid.per_epoch, valid.per_epoch)
+
+    def batch(self, step: int) -> Batch:
+        return self._train.batch(range(step * self._batch_size, (step + 1) * self._batch_size))
+
+    def held_out(self) -> Iterator[Batch]:
+        for first in range(0, self._valid_rows, self._batch_size):
+            yield self._valid.batch(range(first, min(first + self._batch_size, self._valid_rows)))
+
+    @staticmethod
+    def measure(network: Network, batch: Batch, randomness: Randomness | None) -> Measures:
+        noise = None if randomness is None else Noise.for_step(*randomness)
+        logits = network(batch.inputs, {head: each.positions for head, each in batch.targets.items()}, noise)
+        return {
+            head: {"loss": cross_entropy(logits[head], labels), "accuracy": logits[head].argmax(-1) == labels}
+            for head, (_, labels, _) in batch.targets.items()
+        }

@@ -1,0 +1,58 @@
+"""Checkpoints, written by orbax in the background. One counts only once it is whole."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils.epath import Path
+
+from bertjax.errors import UsageError
+from bertjax.files import is_local
+from bertjax.training.step import State
+
+KEPT = 3
+
+
+def _checkpoints(run: Path) -> Path:
+    # orbax refuses relative paths.
+    return (Path(os.path.abspath(run)) if is_local(run) else run) / "checkpoints"
+
+
+def latest_step(run: Path) -> int:
+    """0 if nothing has been saved."""
+    folder = _checkpoints(run)
+    return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
+
+
+def restore(run: Path, step: int, part: str, like: Any, sharding: jax.sharding.Sharding) -> Any:
+    """A field of `State`, in the shapes of `like`, on whichever devices there are now."""
+    target = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding), like)
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(_checkpoints(run) / str(step) / part, target)
+    except Exception as error:  # orbax raises plain Exception for unreadable arrays.
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UsageError(
+            f"{_checkpoints(run) / str(step)} is damaged ({reason}). Move it away to use the checkpoint before it."
+        ) from error
+
+
+class Saver:
+    def __init__(self, manager: ocp.CheckpointManager) -> None:
+        self._manager = manager
+
+    def save(self, step: int, state: State) -> None:
+        """Returns once the arrays are copied; the files are written while training goes on."""
+        parts = {name: ocp.args.StandardSave(each) for name, each in state._asdict().items()}
+        self._manager.save(step, args=ocp.args.Composite(**parts), force=True)
+
+
+@contextmanager
+def saving(run: Path) -> Iterator[Saver]:
+    """Waits on the way out for the last checkpoint to be whole."""
+    options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
+    with ocp.CheckpointManager(_checkpoints(run), options=options) as manager:
+        yield Saver(manager)

@@ -1,0 +1,30 @@
+"""The paper's optimizer, composed in optax."""
+
+from typing import Any
+
+import jax
+import optax
+
+from bertjax.config import OptimizerConfig
+
+
+def learning_rate(config: OptimizerConfig) -> optax.Schedule:
+    """Rises linearly from 0 over the warm-up, then falls linearly to 0 at the end of the run."""
+    rise = optax.linear_schedule(0.0, config.lr, config.warmup_steps)
+    fall = optax.linear_schedule(config.lr, 0.0, config.steps - config.warmup_steps)
+    return optax.join_schedules([rise, fall], [config.warmup_steps])
+
+
+def decayed(weights: Any) -> Any:
+    # By shape, which no renaming can break: biases and LayerNorm are the only vectors.
+    return jax.tree.map(lambda each: each.ndim > 1, weights)
+
+
+def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+    """An L2 penalty if asked for, clipping by global norm, then Adam with decoupled weight decay."""
+    penalty = optax.add_decayed_weights(config.l2, decayed) if config.l2 else optax.identity()
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    adamw = optax.adamw(
+        learning_rate(config), *config.betas, config.epsilon, weight_decay=config.weight_decay, mask=decayed
+    )
+    return optax.chain(penalty, clip, adamw)

@@ -1,0 +1,37 @@
+"""Progress on stderr: a bar in a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from bertjax.messages import log
+from bertjax.training.metrics import Record
+
+
+class Display:
+    def __init__(self, step: int, steps: int) -> None:
+        self._steps = steps
+        self._animated = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
+        console = Console(stderr=True, force_jupyter=False)
+        self._bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False)
+        self._task = self._bar.add_task("compiling", total=steps, completed=step)
+        if self._animated:
+            self._bar.start()
+
+    def advance(self, step: int) -> None:
+        self._bar.update(self._task, completed=step)
+
+    def report(self, record: Record, seconds_per_step: float) -> None:
+        left = timedelta(seconds=round((self._steps - record["step"]) * seconds_per_step))
+        text = f"loss {record['train_loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, description=text)
+        if not self._animated:
+            log.info("step %d/%d  %s", record["step"], self._steps, text)
+
+    def close(self) -> None:
+        if self._animated:
+            self._bar.stop()

@@ -1,0 +1,26 @@
+"""What the loop needs to know about a job."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from jax import Array
+from jaxtyping import Float, Int
+
+from bertjax.batch import Batch
+
+Measures = dict[str, dict[str, Float[Array, "rows slots"]]]
+"""For each head in a batch's targets: its "loss", and any other metric, at each target."""
+Randomness = tuple[Int[Array, ""], Int[Array, ""], Int[Array, " rows"]]
+"""The seed, the step and each row's number within the step: all that dropout may depend on."""
+
+
+class Task(Protocol):
+    def batch(self, step: int) -> Batch:
+        """The rows to train on after `step` steps."""
+
+    def held_out(self) -> Iterable[Batch]:
+        """The rows to score on, the same each time."""
+
+    @staticmethod
+    def measure(network: Any, batch: Batch, randomness: Randomness | None) -> Measures:
+        """Runs the network, with dropout if given `randomness`. The step weighs and sums the result."""

@@ -1,0 +1,38 @@
+"""Steps that the workflows share before they run a network."""
+
+from bertjax import cost, runtime
+from bertjax.config import ModelConfig
+from bertjax.data.corpus import Corpus
+from bertjax.data.rows import Rows
+from bertjax.errors import require
+from bertjax.tokenizer import Tokenizer
+from bertjax.training.sharding import Layout, all_devices, passes_needed
+
+_CPU_PASS_BYTES = 2**30
+"""On a CPU, larger passes are no faster."""
+
+
+def require_same_vocabulary(corpus: Corpus, tokenizer: Tokenizer, model: object) -> None:
+    name = "MODEL" if not isinstance(model, str) else model
+    require(
+        corpus.tokenizer.fingerprint == tokenizer.fingerprint,
+        f"{corpus.path} was tokenized with another vocabulary ({corpus.tokenizer}) than the model's "
+        f"({tokenizer}). Prepare it again with --tokenizer {name}.",
+    )
+
+
+def choose_layout(model: ModelConfig, rows: Rows, batch_size: int, passes: int | None = None) -> Layout:
+    """All devices, in as many passes as their memory needs."""
+    mesh, memory = all_devices(), runtime.device_memory()
+    state, row = cost.state_bytes(model), cost.row_bytes(model, rows.config.seq_len, rows.predicted)
+    require(
+        state + row / 2 < memory,
+        f"this model needs about {(state + row) / 1e9:,.1f} GB on each device at seq_len "
+        f"{rows.config.seq_len}, and there are {memory / 1e9:,.1f} GB. Choose a smaller shape or seq_len.",
+    )
+    rows_per_device = -(-batch_size // mesh.size)
+    # Summing over passes holds a second set of gradients.
+    room = int(0.8 * memory - 1.25 * state)
+    if mesh.devices.flat[0].platform == "cpu":
+        room = min(room, _CPU_PASS_BYTES)
+    return Layout(mesh, min(passes or passes_needed(rows_per_device, room // row), rows_per_device))
