@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from bertjax import hf, runs
+from bertjax import hf, runs, runtime
 from bertjax.batch import Inputs
 from bertjax.config import ModelConfig, RowConfig
 from bertjax.errors import require
@@ -97,6 +97,7 @@ def load(model: PathLike | Bert) -> Bert:
     """From a run folder, a Hugging Face folder or a Hub name."""
     if isinstance(model, Bert):
         return model
+    runtime.set_up()
     if runs.is_run(as_path(model)):
         return Bert(*runs.load_run(as_path(model)))
     network, tokenizer = hf.load(os.fspath(model))

@@ -34,7 +34,7 @@ def require_usable(folder: Path) -> None:
 def open_run(
     folder: Path, recipe: Recipe, heads: tuple[str, ...], tokenizer: Tokenizer, corpus: str, init: str | None
 ) -> None:
-    """Creates the run, or checks that the one in `folder` is the same. `corpus` and `init` are fingerprints."""
+    """Creates the run, or checks that it is the one in `folder`. `corpus` and `init` are fingerprints."""
     described = asdict(recipe) | {"corpus": corpus, "init": init}
     if not is_run(folder):
         with new_folder(folder, MANIFEST, [CORPUS]) as staging:

@@ -1,6 +1,10 @@
 """The machine at hand: its devices, their memory and precision, and the compilation cache."""
 
+import ctypes
 import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -9,6 +13,8 @@ from jax.typing import DTypeLike
 
 from bertjax.config import Precision
 from bertjax.files import cache_folder
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def describe_devices() -> str:
@@ -39,7 +45,32 @@ def device_memory() -> int:
     )
 
 
-def cache_compilations() -> None:
-    """Keep compiled steps on disk, unless the user has chosen a place already."""
+def set_up() -> None:
+    """Call before JAX does any work. It leaves alone a compilation cache that the user has chosen."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder() / "xla"))
+    # A CPU has no second processor to keep busy, and `reusing_memory` works only on the main thread.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """On a CPU, has glibc keep each step's scratch memory for the next.
+
+    By default it hands so large a block back to the kernel, and a small model then spends a third of
+    each step on page faults.
+    """
+    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # glibc's default, and the most that it would have chosen by itself.
+        libc.mallopt(_M_MMAP_MAX, 65_536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        libc.malloc_trim(0)

@@ -11,15 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, UInt32
 
-_GOLDEN = 0x9E3779B9
-
-
-def _hash(key: ArrayLike, counter: ArrayLike) -> Array:
-    # A Weyl sequence through MurmurHash3's finaliser.
-    x = jnp.uint32(key) + jnp.uint32(counter) * jnp.uint32(_GOLDEN)
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+from bertjax.model.bits import hash32
 
 
 class Noise(NamedTuple):
@@ -29,12 +21,12 @@ class Noise(NamedTuple):
 
     @classmethod
     def for_step(cls, seed: ArrayLike, step: ArrayLike, rows: Int[ArrayLike, " rows"]) -> "Noise":
-        return cls(_hash(_hash(_hash(seed, 1), step), rows))
+        return cls(hash32(hash32(hash32(seed, 1), step), rows))
 
 
 def site(noise: Noise | None, number: int) -> Noise | None:
     """Independent noise for the `number`th place that needs some."""
-    return None if noise is None else Noise(_hash(noise.keys, number + 1))
+    return None if noise is None else Noise(hash32(noise.keys, number + 1))
 
 
 def dropout(
@@ -43,6 +35,6 @@ def dropout(
     """`vectors` numbers x's vectors within their row, so that a subset gets the bits it has in the whole."""
     if noise is None or rate == 0:
         return x
-    vector_keys = _hash(noise.keys.reshape(-1, *[1] * (x.ndim - 2)), vectors)
-    bits = _hash(vector_keys[..., None], jnp.arange(x.shape[-1]))
+    vector_keys = hash32(noise.keys.reshape(-1, *[1] * (x.ndim - 2)), vectors)
+    bits = hash32(vector_keys[..., None], jnp.arange(x.shape[-1]))
     return jnp.where(bits >= jnp.uint32(round(rate * 2**32)), x * (1 / (1 - rate)), 0)

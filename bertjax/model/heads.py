@@ -13,8 +13,9 @@ from bertjax.batch import Inputs
 from bertjax.config import ModelConfig
 from bertjax.model.dropout import Noise
 from bertjax.model.encoder import Encoder
-from bertjax.model.layers import Dense, LayerNorm
+from bertjax.model.layers import Dense, LayerNorm, initial_vector
 from bertjax.model.matmul import matmul
+from bertjax.weights import Weights, weights_of
 
 
 class TokenHead(nnx.Module):
@@ -24,7 +25,7 @@ class TokenHead(nnx.Module):
         config = encoder.config
         self.dense = Dense(config.width, config.width, encoder.dtype, rngs)
         self.norm = LayerNorm(config.width, config.norm_epsilon)
-        self.bias = nnx.Param(jnp.zeros(config.vocab_size))
+        self.bias = initial_vector(config.vocab_size, 0)
 
     def __call__(self, x: Float[Array, "slots width"], encoder: Encoder) -> Float[Array, "slots vocab"]:
         x = self.norm(encoder.activation(self.dense(x)))
@@ -73,3 +74,8 @@ class Network(nnx.Module):
 def abstract_network(config: ModelConfig, heads: Iterable[str], dtype: DTypeLike = jnp.float32) -> Network:
     """Shapes without values, for `with_weights` to fill."""
     return nnx.eval_shape(lambda: Network(config, heads, rngs=nnx.Rngs(0), dtype=dtype))
+
+
+def random_weights(network: Network, seed: int) -> Weights:
+    """Initial values for a network that may be abstract."""
+    return weights_of(Network(network.encoder.config, network.heads, rngs=nnx.Rngs(seed)))

@@ -1,17 +1,36 @@
 """The small parts that the encoder and the heads share."""
 
+import math
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
+from bertjax.model.bits import hash32
 from bertjax.model.matmul import matmul
 
 
 def initial_matrix(rows: int, columns: int, rngs: nnx.Rngs) -> nnx.Param:
-    return nnx.Param(jax.nn.initializers.truncated_normal(0.02)(rngs.params(), (rows, columns), jnp.float32))
+    """Normal with deviation 0.02, cut off at two deviations."""
+    return nnx.Param(_truncated_normal(rngs.params(), (rows, columns)))
+
+
+@partial(jax.jit, static_argnums=1)
+def _truncated_normal(key: Array, shape: tuple[int, int]) -> Array:
+    first, second = jax.random.key_data(key)[-2:]
+    bits = hash32(hash32(first, jnp.arange(math.prod(shape), dtype=jnp.uint32)), second)
+    signed_uniform = ((bits >> 9) + 0.5) * 2.0**-22 - 1
+    return (0.02 * math.sqrt(2) * jax.lax.erf_inv(math.erf(math.sqrt(2)) * signed_uniform)).reshape(shape)
+
+
+def initial_vector(size: int, value: float) -> nnx.Param:
+    # From NumPy, because jnp.full compiles once for each size.
+    return nnx.Param(jax.device_put(np.full(size, value, np.float32)))
 
 
 def gather(x: Float[Array, "rows length ..."], columns: Int[Array, "rows slots"]) -> Array:
@@ -19,23 +38,53 @@ def gather(x: Float[Array, "rows length ..."], columns: Int[Array, "rows slots"]
 
 
 class Dense(nnx.Module):
+    """Its matrix has the narrower side first, so that a CPU transposes less to find its gradient.
+
+    That is a `kernel` of [inputs, outputs], as in Flax, or a `weight` of [outputs, inputs], as in PyTorch.
+    """
+
     def __init__(self, inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.kernel = initial_matrix(inputs, outputs, rngs)
-        self.bias = nnx.Param(jnp.zeros(outputs))
+        self.narrows = outputs < inputs
+        if self.narrows:
+            self.weight = initial_matrix(outputs, inputs, rngs)
+        else:
+            self.kernel = initial_matrix(inputs, outputs, rngs)
+        self.bias = initial_vector(outputs, 0)
         self.dtype = dtype
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = matmul(x.reshape(-1, x.shape[-1]), self.kernel[...], self.dtype, self.bias[...])
+        matrix = self.weight if self.narrows else self.kernel
+        y = matmul(x.reshape(-1, x.shape[-1]), matrix[...], self.dtype, self.bias[...], flip_b=self.narrows)
         return y.reshape(*x.shape[:-1], -1)
 
 
 class LayerNorm(nnx.Module):
     def __init__(self, width: int, epsilon: float) -> None:
-        self.scale = nnx.Param(jnp.ones(width))
-        self.bias = nnx.Param(jnp.zeros(width))
+        self.scale = initial_vector(width, 1)
+        self.bias = initial_vector(width, 0)
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        centred = x - x.mean(-1, keepdims=True)
-        variance = jnp.square(centred).mean(-1, keepdims=True)
-        return centred * jax.lax.rsqrt(variance + self.epsilon) * self.scale[...] + self.bias[...]
+        return _standardised(x, self.epsilon) * self.scale[...] + self.bias[...]
+
+
+def _mean(x: Array) -> Array:
+    return x.mean(-1, keepdims=True)
+
+
+def _standardise(x: Array, epsilon: float) -> tuple[Array, Array]:
+    centred = x - _mean(x)
+    factor = jax.lax.rsqrt(_mean(centred * centred) + epsilon)
+    return centred * factor, factor
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _standardised(x: Array, epsilon: float) -> Array:
+    return _standardise(x, epsilon)[0]
+
+
+@_standardised.defjvp
+def _standardised_jvp(epsilon: float, x: tuple[Array], dx: tuple[Array]) -> tuple[Array, Array]:
+    # In terms of the output alone, so the backward pass keeps one array where autodiff keeps three.
+    y, factor = _standardise(x[0], epsilon)
+    return y, factor * (dx[0] - _mean(dx[0]) - y * _mean(y * dx[0]))

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
-from jax import Array
-from jaxtyping import ArrayLike, Float, Int
-
 from bertjax.batch import Batch
 from bertjax.config import Objective, RowConfig
 from bertjax.data.corpus import Corpus
 from bertjax.data.rows import Rows
 from bertjax.model.dropout import Noise
 from bertjax.model.heads import Network
+from bertjax.tasks.losses import cross_entropy
 from bertjax.training.task import Measures, Randomness
 
 SCORES = ("mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
@@ -31,12 +27,6 @@ def objective_of(network: Network) -> Objective:
 def held_out_rows(corpus: Corpus, objective: Objective, seq_len: int) -> Rows:
     """Always the paper's masks from seed 0, so that scores compare across seeds and masking settings."""
     return Rows(corpus.valid, corpus.tokenizer, RowConfig(objective=objective, seq_len=seq_len))
-
-
-def cross_entropy(logits: Float[Array, "*batch classes"], labels: Int[ArrayLike, "*batch"]) -> Array:
-    # A comparison, not a gather, whose gradient would be a scatter into an array as large as the logits.
-    is_label = jnp.arange(logits.shape[-1]) == jnp.expand_dims(labels, -1)
-    return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
 
 
 class Pretraining:

@@ -36,7 +36,8 @@ def restore(run: Path, step: int, part: str, like: Any, sharding: jax.sharding.S
     except Exception as error:  # orbax raises plain Exception for unreadable arrays.
         reason = str(error).strip().splitlines()[0][:200]
         raise UsageError(
-            f"{_checkpoints(run) / str(step)} is damaged ({reason}). Move it away to use the checkpoint before it."
+            f"{_checkpoints(run) / str(step)} is damaged ({reason}). "
+            "Move it away to use the checkpoint before it."
         ) from error
 
 

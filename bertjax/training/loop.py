@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from bertjax import runtime
 from bertjax.batch import Batch
 from bertjax.errors import UsageError
 from bertjax.training.sharding import Layout
@@ -57,6 +58,12 @@ class Trainer:
         return State(weights, jax.jit(optimizer.init, out_shardings=self.layout.replicated)(weights))
 
     def steps(
+        self, state: State, optimizer: optax.GradientTransformation, seed: int, steps: range
+    ) -> Iterator[Step]:
+        with runtime.reusing_memory():
+            yield from self._steps(state, optimizer, seed, steps)
+
+    def _steps(
         self, state: State, optimizer: optax.GradientTransformation, seed: int, steps: range
     ) -> Iterator[Step]:
         step_function = jax.jit(
@@ -105,11 +112,11 @@ def require_finite(step: int, scalars: dict[str, Any]) -> None:
 
 def _prefetched(load: Callable[[int], Any], steps: Iterable[int]) -> Iterator[Any]:
     # A thread, not a process: forking after JAX has started can deadlock.
-    with ThreadPoolExecutor(1, "bertjax-batches") as pool:
-        queue: deque[Future[Any]] = deque()
-        for step in steps:
-            queue.append(pool.submit(load, step))
-            if len(queue) > _STEPS_AHEAD:
-                yield queue.popleft().result()
-        while queue:
+    pool = ThreadPoolExecutor(1, "bertjax-batches")
+    queue: deque[Future[Any]] = deque()
+    for step in steps:
+        queue.append(pool.submit(load, step))
+        if len(queue) > _STEPS_AHEAD:
             yield queue.popleft().result()
+    while queue:
+        yield queue.popleft().result()

@@ -1,11 +1,12 @@
 """A run's metrics on disk: JSON Lines, and the same numbers for TensorBoard."""
 
 import json
-import os
-from functools import cached_property
+import time
 from typing import Any
 
 from etils.epath import Path
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 FILE = "metrics.jsonl"
 Record = dict[str, Any]
@@ -22,27 +23,29 @@ class MetricsLog:
     def __init__(self, folder: Path, step: int) -> None:
         """Drops the records after `step`, since those steps are about to be taken again."""
         self.records = [each for each in read_records(folder) if each["step"] <= step]
-        self._folder = folder
-        self._first_step = step + 1
         draft = folder / f".{FILE}"
         draft.write_text("".join(json.dumps(each) + "\n" for each in self.records))
         draft.replace(folder / FILE)
-
-    @cached_property
-    def _board(self) -> Any:
-        from tensorboardX import SummaryWriter
-
-        return SummaryWriter(
-            os.fspath(self._folder / "tensorboard"), purge_step=self._first_step, flush_secs=10
+        self._lines = (folder / FILE).open("a")
+        # Not a SummaryWriter: those import PyTorch or TensorFlow wherever one is installed.
+        (folder / "tensorboard").mkdir(exist_ok=True)
+        self._events = RecordWriter(
+            (folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}").open("wb")
         )
+        self._write_event(file_version="brain.Event:2")
+        self._write_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, record: Record) -> None:
         self.records.append(record)
-        with (self._folder / FILE).open("a") as file:
-            file.write(json.dumps(record) + "\n")
-        for name in record.keys() - {"step"}:
-            self._board.add_scalar(name, record[name], record["step"])
+        self._lines.write(json.dumps(record) + "\n")
+        self._lines.flush()
+        values = [{"tag": name, "simple_value": value} for name, value in record.items() if name != "step"]
+        self._write_event(step=record["step"], summary={"value": values})
+
+    def _write_event(self, **fields: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._events.flush()
 
     def close(self) -> None:
-        if "_board" in vars(self):
-            self._board.close()
+        self._lines.close()
+        self._events.close()

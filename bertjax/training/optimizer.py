@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from bertjax.config import OptimizerConfig
@@ -20,10 +21,18 @@ def decayed(weights: Any) -> Any:
     return jax.tree.map(lambda each: each.ndim > 1, weights)
 
 
+def clip_by_global_norm(limit: float) -> optax.GradientTransformation:
+    # optax's own divides each element, which XLA will not fuse into Adam: one more pass over memory.
+    def clip(gradients: optax.Updates, _: Any) -> optax.Updates:
+        return optax.tree.scale(limit / jnp.maximum(optax.tree.norm(gradients), limit), gradients)
+
+    return optax.stateless(clip)
+
+
 def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     """An L2 penalty if asked for, clipping by global norm, then Adam with decoupled weight decay."""
     penalty = optax.add_decayed_weights(config.l2, decayed) if config.l2 else optax.identity()
-    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    clip = clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     adamw = optax.adamw(
         learning_rate(config), *config.betas, config.epsilon, weight_decay=config.weight_decay, mask=decayed
     )

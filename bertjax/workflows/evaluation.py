@@ -25,7 +25,7 @@ def evaluate(model: PathLike | Bert, data: Sources, **settings: Any) -> dict[str
     `settings` are the fields of `EvaluateSettings`. A score whose head the model lacks is None.
     """
     chosen = EvaluateSettings.given(settings)
-    runtime.cache_compilations()
+    runtime.set_up()
     bert = load(model)
     require("mlm" in bert.network.heads, f"{model} has no masked-word head, so it cannot be scored on text.")
     seq_len, limit = chosen.seq_len or bert.seq_len, bert.config.max_positions

@@ -7,18 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from etils.epath import Path
-from flax import nnx
 
 from bertjax import runs, runtime
 from bertjax.bert import Bert, load
-from bertjax.config import ModelConfig, PrepareSettings, PretrainSettings
+from bertjax.config import PrepareSettings, PretrainSettings
 from bertjax.data.corpus import Corpus, is_corpus
 from bertjax.data.rows import Rows
 from bertjax.data.sources import Sources, as_list, find_sources
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.activations import activation_name
-from bertjax.model.heads import Network, abstract_network
+from bertjax.model.heads import Network, abstract_network, random_weights
 from bertjax.presets import Recipe, make_cadence, make_recipe
 from bertjax.tasks.pretraining import SCORES, Pretraining, heads_for, held_out_rows, objective_of
 from bertjax.training.fit import fit
@@ -39,7 +38,7 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
     chosen = PretrainSettings.given(settings)
     folder = as_path(out)
     runs.require_usable(folder)
-    runtime.cache_compilations()
+    runtime.set_up()
     start = None if init is None else load(init)
     objective = chosen.objective or (objective_of(start.network) if start else "mlm+nsp")
     recipe = make_recipe(chosen, objective, start.config if start else None)
@@ -62,7 +61,7 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
     _announce(Bert(network, text.tokenizer), recipe, rows, layout.passes)
     weights, result = fit(
         trainer,
-        lambda: _initial_weights(recipe.model, heads, chosen.seed, start),
+        lambda: _initial_weights(network, chosen.seed, start),
         recipe.optimizer,
         chosen.seed,
         make_cadence(chosen),
@@ -90,8 +89,8 @@ def _fingerprint(bert: Bert) -> str:
     return digest.hexdigest()[:16]
 
 
-def _initial_weights(model: ModelConfig, heads: tuple[str, ...], seed: int, start: Bert | None) -> Weights:
-    weights = weights_of(Network(model, heads, rngs=nnx.Rngs(seed)))
+def _initial_weights(network: Network, seed: int, start: Bert | None) -> Weights:
+    weights = random_weights(network, seed)
     if start is None:
         return weights
     known = weights_of(start.network)

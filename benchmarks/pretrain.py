@@ -1,0 +1,263 @@
+"""bertjax against transformers (PyTorch), side by side on whatever device is present.
+
+    python benchmarks/pretrain.py                      # tiny:32 mini:32 base:8 on a CPU
+    python benchmarks/pretrain.py base:256 --seq-len 512
+
+Each contender trains from random weights in a process of its own, on the same rows of the built-in corpus,
+with dropout 0.1, clipping and AdamW. transformers gets each advantage that it can use: ready-made rows with
+no padding and no mask, fused AdamW, and the faster of two precisions. bertjax builds its rows as it goes.
+"""
+
+import argparse
+import json
+import os
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs from a bare checkout.
+
+import bertjax as bj
+from bertjax import cost
+from bertjax.data.corpus import Split
+from bertjax.data.demo import demo_text
+from bertjax.data.vocabulary import train_tokenizer
+
+VOCAB_SIZE = 30_522
+WARM_UP_STEPS = 2
+CONTENDERS = {
+    "bertjax": "bertjax",
+    "shipped": "transformers as shipped",
+    "sparse": "transformers, masked logits only",
+    "compiled": "the same with torch.compile",
+}
+
+
+def save_text(folder, vocabulary):
+    try:
+        tokenizer = bj.Tokenizer.load(vocabulary)
+    except bj.UsageError:
+        print(f"{vocabulary} is out of reach: training a vocabulary, padded to {VOCAB_SIZE:,}.")
+        tokenizer = train_tokenizer(demo_text().splitlines(), VOCAB_SIZE)
+    # Not `prepare`, so that a machine with only JAX and PyTorch needs no sentence splitter.
+    documents = [tokenizer.encode(re.split(r"(?<=\.)\s", each)) for each in demo_text().split("\n\n")]
+    sentences = [each for document in documents for each in document]
+    borders = np.cumsum([0, *map(len, documents)])
+    np.savez(
+        folder / "text.npz",
+        tokens=np.concatenate(sentences),
+        sentences=np.cumsum([0, *map(len, sentences)]),
+        documents=np.stack([borders[:-1], borders[1:]], axis=1),
+    )
+    tokenizer.save(folder)
+
+
+def load_rows(job):
+    split = Split(**np.load(Path(job["folder"]) / "text.npz"))
+    return bj.Rows(split, bj.Tokenizer.load(job["folder"]), bj.RowConfig(seq_len=job["seq_len"]))
+
+
+def timed(steps, seconds):
+    """Tokens a second. `steps` yields each step's tokens and a function that waits for it."""
+    for _ in range(WARM_UP_STEPS):
+        next(steps)[1]()
+    tokens, started = 0, time.perf_counter()
+    for count, (more, wait) in enumerate(steps, 1):
+        tokens += more
+        if count >= 3 and time.perf_counter() - started > seconds:
+            wait()
+            return tokens / (time.perf_counter() - started)
+
+
+def run_bertjax(job):
+    from bertjax import runtime
+
+    runtime.set_up()
+    import jax
+
+    from bertjax.model.heads import abstract_network, random_weights
+    from bertjax.tasks.pretraining import Pretraining
+    from bertjax.training.loop import Trainer
+    from bertjax.workflows.setup import choose_layout
+
+    rows, model = load_rows(job), bj.model_config(job["size"], vocab_size=VOCAB_SIZE)
+    network = abstract_network(model, ["mlm", "nsp"], runtime.matmul_type(job["precision"]))
+    trainer = Trainer(
+        network, Pretraining(rows, rows, job["batch"]), choose_layout(model, rows, job["batch"])
+    )
+    optimizer = bj.make_optimizer(bj.OptimizerConfig())
+    steps = trainer.steps(trainer.start(random_weights(network, 0), optimizer), optimizer, 0, range(10**6))
+    rate = timed(((s.tokens, lambda s=s: jax.block_until_ready(s.scalars)) for s in steps), job["seconds"])
+    slots = rows.predicted + rows.planner.max_sequences
+    return {
+        "rate": rate,
+        "flops": cost.training_flops(model, job["seq_len"], rows.predicted, slots),
+        "peak": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+        "precision": np.dtype(network.encoder.dtype).name,
+    }
+
+
+def run_transformers(job):
+    import torch
+    import torch.nn.functional as F
+    from transformers import BertConfig, BertForPreTraining
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
+    rows, shape = load_rows(job), bj.model_config(job["size"], vocab_size=VOCAB_SIZE)
+    config = BertConfig(
+        vocab_size=VOCAB_SIZE,
+        hidden_size=shape.width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        intermediate_size=shape.ffn_width,
+    )
+    model = BertForPreTraining(config).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, eps=1e-6, weight_decay=0.01, fused=True)
+
+    def tensors(step):
+        inputs, targets = rows.batch(range(step * job["batch"], (step + 1) * job["batch"]))
+        row, slot = np.nonzero(targets["mlm"].weights)
+        masked = row * job["seq_len"] + targets["mlm"].positions[row, slot]
+        labels = np.full(inputs.token_ids.size, -100)
+        labels[masked] = targets["mlm"].labels[row, slot]
+        arrays = inputs.token_ids, inputs.type_ids, labels, masked, targets["nsp"].labels[:, 0]
+        return [torch.tensor(each, dtype=torch.long, device=device) for each in arrays]
+
+    def shipped(ids, types, labels, masked, is_random):
+        return model(ids, token_type_ids=types, labels=labels, next_sentence_label=is_random).loss
+
+    def sparse(ids, types, labels, masked, is_random):
+        output = model.bert(ids, token_type_ids=types)
+        words, pairs = model.cls(output.last_hidden_state.flatten(0, 1)[masked], output.pooler_output)
+        return F.cross_entropy(words, labels[masked]) + F.cross_entropy(pairs, is_random)
+
+    loss = {"shipped": shipped, "sparse": sparse}.get(job["contender"]) or torch.compile(sparse)
+    batches = [tensors(step) for step in range(WARM_UP_STEPS)]
+
+    def steps():
+        while True:
+            for batch in batches:
+                with torch.autocast(device, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
+                    value = loss(*batch)
+                value.backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                yield batch[0].numel(), value.item
+
+    predicted = job["seq_len"] if loss is shipped else len(batches[0][3]) / job["batch"]
+    return {
+        "rate": timed(steps(), job["seconds"]),
+        "flops": cost.training_flops(shape, job["seq_len"], predicted, job["seq_len"]),
+        "peak": torch.cuda.max_memory_allocated() if device == "cuda" else None,
+        "precision": job["precision"],
+    }
+
+
+def run_matmul(job):
+    """The best rate of a large square product, in either precision."""
+    import jax
+    import jax.numpy as jnp
+
+    from bertjax import runtime
+
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    best = 0
+    for operands, result in ("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16"):
+        x = jax.random.normal(jax.random.key(0), (side, side), operands)
+        product = jax.jit(lambda x, result=result: jnp.dot(x, x, preferred_element_type=result))
+        for _ in range(10):
+            started = time.perf_counter()
+            jax.block_until_ready([product(x) for _ in range(4)])
+            best = max(best, 4 * 2 * side**3 / (time.perf_counter() - started))
+    return {"flops": best, "devices": runtime.describe_devices(), "cpu": jax.default_backend() == "cpu"}
+
+
+def run_batches(job):
+    rows, tokens, started = load_rows(job), 0, time.process_time()
+    for step in range(200):
+        tokens += np.count_nonzero(rows.batch(range(256 * step, 256 * (step + 1))).inputs.sequence_ids)
+    return {"rate": tokens / (time.process_time() - started)}
+
+
+def work(job):
+    runners = {"bertjax": run_bertjax, "matmul": run_matmul, "batches": run_batches}
+    result = runners.get(job["contender"], run_transformers)(job)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(json.dumps(result | {"peak": result.get("peak") or resident}))
+
+
+def in_own_process(**job):
+    one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    command = [sys.executable, __file__, "--job", json.dumps(job)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=os.environ | one_gpu).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def compare(job, contenders, rounds, machine):
+    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
+    precisions = {name: ["auto"] if name == "bertjax" else ["bfloat16", "float32"] for name in contenders}
+    results = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name in contenders:
+            tried = [in_own_process(**job, contender=name, precision=each) for each in precisions[name]]
+            results[name].append(max(tried, key=lambda each: each["rate"]))
+            precisions[name] = [results[name][-1]["precision"]]
+    rates = {name: [each["rate"] for each in results[name]] for name in contenders}
+    for name in contenders:
+        rate, last = statistics.median(rates[name]), results[name][-1]
+        print(
+            f"| {job['size']}, {job['batch']} | {CONTENDERS[name]} | {last['precision']} "
+            f"| {rate:,.0f} ({min(rates[name]):,.0f} to {max(rates[name]):,.0f}) "
+            f"| {statistics.median(rates['bertjax']) / rate:.2f}x "
+            f"| {max(each['peak'] for each in results[name]) / 1e6:,.0f} "
+            f"| {rate / job['seq_len'] * last['flops'] / machine['flops']:.0%} |",
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="SIZE:BATCH")
+    parser.add_argument("--seq-len", type=int, default=128)
+    parser.add_argument("--seconds", type=float, default=8, help="of timed steps in each turn")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=["shipped", "sparse"])
+    parser.add_argument("--vocabulary", default="google-bert/bert-base-uncased")
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        return work(json.loads(options.job))
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_text(Path(folder), options.vocabulary)
+        job = {"folder": folder, "seq_len": options.seq_len, "seconds": options.seconds}
+        machine = in_own_process(contender="matmul")
+        print(f"{machine['devices']}, {os.cpu_count()} cores: {machine['flops'] / 1e9:,.0f} GFLOP/s at best.")
+        print(
+            f"One core builds {in_own_process(**job, contender='batches')['rate']:,.0f} tokens/s of batches.\n"
+        )
+        print(
+            "| Size, batch | Contender | Precision | Tokens/s (range) | bertjax's lead | Peak MB | Of matmul rate |"
+        )
+        print("| --- " * 7 + "|")
+        usual = ["tiny:32", "mini:32", "base:8"] if machine["cpu"] else ["mini:256", "base:256"]
+        for size, batch in (case.split(":") for case in options.cases or usual):
+            compare(
+                job | {"size": size, "batch": int(batch)},
+                ["bertjax", *options.peers],
+                options.rounds,
+                machine,
+            )
+
+
+if __name__ == "__main__":
+    main()

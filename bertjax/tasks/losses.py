@@ -1,0 +1,32 @@
+"""Losses at each target."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import ArrayLike, Float, Int
+
+
+def cross_entropy(logits: Float[Array, "*batch classes"], labels: Int[ArrayLike, "*batch"]) -> Array:
+    # As one matrix, or XLA copies the logits to give them their other shape.
+    flat = _cross_entropy(logits.reshape(-1, logits.shape[-1]), jnp.ravel(labels)[:, None])
+    return flat.reshape(logits.shape[:-1])
+
+
+@jax.custom_vjp
+def _cross_entropy(logits: Array, labels: Array) -> Array:
+    return _forward(logits, labels)[0]
+
+
+def _forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array, ...]]:
+    top = logits.max(-1)
+    log_total = (top + jnp.log(jnp.exp(logits - top[:, None]).sum(-1)))[:, None]
+    return log_total - jnp.take_along_axis(logits, labels, -1), (logits, labels, log_total)
+
+
+def _backward(saved: tuple[Array, ...], gradient: Array) -> tuple[Array, None]:
+    # One pass over the logits. Autodiff would store their exponentials and scatter into a third array.
+    logits, labels, log_total = saved
+    return (jnp.exp(logits - log_total) - (jnp.arange(logits.shape[-1]) == labels)) * gradient, None
+
+
+_cross_entropy.defvjp(_forward, _backward)
