@@ -9,6 +9,7 @@ no padding and no mask, fused AdamW, and the faster of two precisions. bertjax b
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -163,22 +164,25 @@ def run_transformers(job):
 
 
 def run_matmul(job):
-    """The best rate of a large square product, in either precision."""
+    """The best rate of one large product, over a few shapes and precisions."""
+    from bertjax import runtime
+
+    runtime.set_up()
     import jax
     import jax.numpy as jnp
 
-    from bertjax import runtime
-
-    side = 2048 if jax.default_backend() == "cpu" else 8192
-    best = 0
-    for operands, result in ("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16"):
-        x = jax.random.normal(jax.random.key(0), (side, side), operands)
-        product = jax.jit(lambda x, result=result: jnp.dot(x, x, preferred_element_type=result))
-        for _ in range(10):
-            started = time.perf_counter()
-            jax.block_until_ready([product(x) for _ in range(4)])
-            best = max(best, 4 * 2 * side**3 / (time.perf_counter() - started))
-    return {"flops": best, "devices": runtime.describe_devices(), "cpu": jax.default_backend() == "cpu"}
+    cpu, best = jax.default_backend() == "cpu", 0
+    shapes = [(1024, 768, 3072), (4096, 1024, 1024)] if cpu else [(16_384, 8192, 8192)]
+    types = [("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")]
+    for (m, k, n), (operands, result) in itertools.product(shapes, types):
+        a, b = (jax.random.normal(jax.random.key(0), each, operands) for each in [(m, k), (k, n)])
+        product = jax.jit(lambda a, b, result=result: jnp.dot(a, b, preferred_element_type=result))
+        with runtime.reusing_memory():
+            for _ in range(20):
+                started = time.perf_counter()
+                jax.block_until_ready([product(a, b) for _ in range(3)])
+                best = max(best, 3 * 2 * m * k * n / (time.perf_counter() - started))
+    return {"flops": best, "devices": runtime.describe_devices(), "cpu": cpu}
 
 
 def run_batches(job):
@@ -202,11 +206,13 @@ def in_own_process(**job):
     return json.loads(output.splitlines()[-1])
 
 
-def compare(job, contenders, rounds, machine):
+def compare(job, contenders, rounds):
     """Contenders take turns, so that a slow spell of the machine falls on all of them."""
     precisions = {name: ["auto"] if name == "bertjax" else ["bfloat16", "float32"] for name in contenders}
     results = {name: [] for name in contenders}
+    limit = 0
     for _ in range(rounds):
+        limit = max(limit, in_own_process(contender="matmul")["flops"])
         for name in contenders:
             tried = [in_own_process(**job, contender=name, precision=each) for each in precisions[name]]
             results[name].append(max(tried, key=lambda each: each["rate"]))
@@ -219,7 +225,7 @@ def compare(job, contenders, rounds, machine):
             f"| {rate:,.0f} ({min(rates[name]):,.0f} to {max(rates[name]):,.0f}) "
             f"| {statistics.median(rates['bertjax']) / rate:.2f}x "
             f"| {max(each['peak'] for each in results[name]) / 1e6:,.0f} "
-            f"| {rate / job['seq_len'] * last['flops'] / machine['flops']:.0%} |",
+            f"| {rate / job['seq_len'] * last['flops'] / limit:.0%} of {limit / 1e9:,.0f} |",
             flush=True,
         )
 
@@ -241,13 +247,10 @@ def main():
         save_text(Path(folder), options.vocabulary)
         job = {"folder": folder, "seq_len": options.seq_len, "seconds": options.seconds}
         machine = in_own_process(contender="matmul")
-        print(f"{machine['devices']}, {os.cpu_count()} cores: {machine['flops'] / 1e9:,.0f} GFLOP/s at best.")
-        print(
-            f"One core builds {in_own_process(**job, contender='batches')['rate']:,.0f} tokens/s of batches.\n"
-        )
-        print(
-            "| Size, batch | Contender | Precision | Tokens/s (range) | bertjax's lead | Peak MB | Of matmul rate |"
-        )
+        batches = in_own_process(**job, contender="batches")["rate"]
+        print(f"{machine['devices']}, {os.cpu_count()} cores.")
+        print(f"One core builds {batches:,.0f} tokens/s of batches.\n")
+        print("| Size, batch | Contender | Precision | Tokens/s | Lead | Peak MB | Of matmul GFLOP/s |")
         print("| --- " * 7 + "|")
         usual = ["tiny:32", "mini:32", "base:8"] if machine["cpu"] else ["mini:256", "base:256"]
         for size, batch in (case.split(":") for case in options.cases or usual):

@@ -23,7 +23,7 @@ _CHUNK_CHARACTERS = 250_000
 _CACHED_BYTES = 64_000_000
 
 
-class _WordCache:
+class WordCache:
     """Tokenizes each spelling once. WordPiece never looks across a space, so the ids are the same."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -51,7 +51,7 @@ class CorpusWriter:
         self._folder = Path(folder)
         self._tokenizer = tokenizer
         self._dtype = token_type(tokenizer)
-        self._cache = _WordCache(tokenizer)
+        self._cache = WordCache(tokenizer)
         self._tokens = self._sentences = self._unknown = 0
         self._append("sentences.bin", np.zeros(1, OFFSET))
 

@@ -55,7 +55,7 @@ def fit(
                 step.number % every == 0 or step.number == config.steps
                 for every in (cadence.log_every, cadence.eval_every, cadence.save_every)
             )
-            if not (logged or scored or saved or step.number == done + 1):
+            if not (logged or scored or saved or step.number == 1):
                 continue
             record, seconds_per_step = interval.close(step.number)
             display.report(record, seconds_per_step)

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,12 +61,6 @@ class Trainer:
     def steps(
         self, state: State, optimizer: optax.GradientTransformation, seed: int, steps: range
     ) -> Iterator[Step]:
-        with runtime.reusing_memory():
-            yield from self._steps(state, optimizer, seed, steps)
-
-    def _steps(
-        self, state: State, optimizer: optax.GradientTransformation, seed: int, steps: range
-    ) -> Iterator[Step]:
         step_function = jax.jit(
             partial(train_step, self.network, self.task.measure, optimizer),
             donate_argnums=0,
@@ -73,18 +68,21 @@ class Trainer:
         )
         compiled: dict[Any, Any] = {}
         running: deque[tuple[int, Scalars]] = deque()
-        for step, (batch, tokens) in zip(steps, _prefetched(self._load, steps), strict=True):
-            arguments = state, batch, np.uint32(seed), np.uint32(step)
-            shapes, started = tuple(each.shape for each in jax.tree.leaves(batch)), time.perf_counter()
-            if shapes not in compiled:
-                compiled[shapes] = step_function.lower(*arguments).compile()
-            compile_seconds = time.perf_counter() - started
-            state, scalars = compiled[shapes](*arguments)
-            running.append((step + 1, scalars))
-            # Looking at an earlier step bounds the queue and finds divergence, while the device works on.
-            if len(running) > _STEPS_AHEAD:
-                require_finite(*running.popleft())
-            yield Step(step + 1, state, scalars, tokens, compile_seconds)
+        with ExitStack() as memory:
+            for step, (batch, tokens) in zip(steps, _prefetched(self._load, steps), strict=True):
+                arguments = state, batch, np.uint32(seed), np.uint32(step)
+                shapes, started = tuple(each.shape for each in jax.tree.leaves(batch)), time.perf_counter()
+                if shapes not in compiled:
+                    compiled[shapes] = step_function.lower(*arguments).compile()
+                    # Only now, so that the compiler's memory is not kept too.
+                    memory.enter_context(runtime.reusing_memory())
+                compile_seconds = time.perf_counter() - started
+                state, scalars = compiled[shapes](*arguments)
+                running.append((step + 1, scalars))
+                # Looking at an earlier step bounds the queue and finds divergence while the device works on.
+                if len(running) > _STEPS_AHEAD:
+                    require_finite(*running.popleft())
+                yield Step(step + 1, state, scalars, tokens, compile_seconds)
         for each in running:
             require_finite(*each)
 

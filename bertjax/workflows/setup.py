@@ -1,5 +1,7 @@
 """Steps that the workflows share before they run a network."""
 
+import os
+
 from bertjax import cost, runtime
 from bertjax.config import ModelConfig
 from bertjax.data.corpus import Corpus
@@ -9,15 +11,15 @@ from bertjax.tokenizer import Tokenizer
 from bertjax.training.sharding import Layout, all_devices, passes_needed
 
 _CPU_PASS_BYTES = 2**30
-"""On a CPU, larger passes are no faster."""
+"""On a CPU, a pass that is larger than this and than the model's state only costs memory."""
 
 
 def require_same_vocabulary(corpus: Corpus, tokenizer: Tokenizer, model: object) -> None:
-    name = "MODEL" if not isinstance(model, str) else model
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
     require(
         corpus.tokenizer.fingerprint == tokenizer.fingerprint,
-        f"{corpus.path} was tokenized with another vocabulary ({corpus.tokenizer}) than the model's "
-        f"({tokenizer}). Prepare it again with --tokenizer {name}.",
+        f"{corpus.path} was tokenized with another vocabulary ({len(corpus.tokenizer):,} tokens) than the model's "
+        f"({len(tokenizer):,}). Prepare it again with --tokenizer {name}.",
     )
 
 
@@ -34,5 +36,5 @@ def choose_layout(model: ModelConfig, rows: Rows, batch_size: int, passes: int |
     # Summing over passes holds a second set of gradients.
     room = int(0.8 * memory - 1.25 * state)
     if mesh.devices.flat[0].platform == "cpu":
-        room = min(room, _CPU_PASS_BYTES)
+        room = min(room, max(_CPU_PASS_BYTES, state))
     return Layout(mesh, min(passes or passes_needed(rows_per_device, room // row), rows_per_device))

@@ -1,0 +1,97 @@
+import os
+import random
+import subprocess
+import sys
+
+import jax
+import numpy as np
+from flax import nnx
+
+import bertjax as bj
+from bertjax.data.corpus import Split
+from bertjax.tokenizer import Specials
+from bertjax.weights import weights_of, with_weights
+
+SMALL_RUN = {"layers": 1, "width": 32, "seq_len": 32, "batch_size": 8, "steps": 20, "save_every": 5}
+WORDS = [a + b for a in ("ba", "ki", "mo", "su") for b in ("da", "le", "ni", "po", "ru")]
+TINY_HUB_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+
+
+def toy_text(documents=120, seed=0):
+    """A language whose words follow one another in a fixed cycle, one sentence a line."""
+    rng = random.Random(seed)
+
+    def sentence():
+        first = rng.randrange(len(WORDS))
+        return " ".join(WORDS[(first + n) % len(WORDS)] for n in range(rng.randint(5, 12))) + "."
+
+    return (
+        "\n\n".join("\n".join(sentence() for _ in range(rng.randint(2, 8))) for _ in range(documents)) + "\n"
+    )
+
+
+def numbered_split(documents):
+    """From sentence lengths: a corpus whose token n has id n + 5, so each id says where it is from."""
+    sentences = np.cumsum([0, *(length for each in documents for length in each)])
+    borders = np.cumsum([0, *map(len, documents)])
+    split = Split(np.arange(sentences[-1]) + 5, sentences, np.stack([borders[:-1], borders[1:]], 1))
+    return split, bj.Tokenizer((*Specials(), *(f"w{n}" for n in range(sentences[-1]))))
+
+
+def unmasked(batch):
+    tokens = np.array(batch.inputs.token_ids)
+    positions, labels, weights = batch.targets["mlm"]
+    rows, slots = np.nonzero(weights)
+    tokens[rows, positions[rows, slots]] = labels[rows, slots]
+    return tokens
+
+
+def sequences(batch):
+    """Each sequence's row and columns."""
+    for row, ids in enumerate(batch.inputs.sequence_ids):
+        for number in range(1, ids.max() + 1):
+            yield row, np.flatnonzero(ids == number)
+
+
+def lively_network(config, heads=("mlm", "nsp"), dtype="float32"):
+    """Every weight random and large: at their initial values, a swapped bias or a wrong mask hardly shows."""
+    network = nnx.eval_shape(lambda: bj.Network(config, heads, rngs=nnx.Rngs(0), dtype=np.dtype(dtype)))
+    rng = np.random.default_rng(0)
+    weights = {
+        name: 0.2 * rng.standard_normal(each.shape, np.float32) + np.float32(name.endswith("scale"))
+        for name, each in weights_of(network).items()
+    }
+    return with_weights(network, jax.device_put(weights))
+
+
+def assert_trees_close(actual, expected, tolerance):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], tolerance, tolerance, err_msg=name)
+
+
+def flags(settings):
+    return [str(part) for name, value in settings.items() for part in ("--" + name.replace("_", "-"), value)]
+
+
+def command(*arguments, devices=1):
+    """A started `bertjax` process."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "bertjax", *map(str, arguments)],
+        env=os.environ
+        | {"JAX_NUM_CPU_DEVICES": str(devices)}
+        | ({"JAX_PLATFORMS": "cpu"} if devices > 1 else {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    out, err = process.communicate(timeout=400)
+    assert process.returncode == 0, err
+    return out, err
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,74 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import bertjax as bj
+from bertjax import cost
+from bertjax.model.heads import abstract_network
+from bertjax.weights import weights_of
+from tests.helpers import lively_network
+
+SMALL = {"vocab_size": 50, "width": 16, "heads": 2, "max_positions": 16}
+IDS = np.random.default_rng(0).integers(50, size=(3, 12))
+encode = nnx.jit(lambda encoder, *arguments: encoder(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("size", "published"), [("tiny", 4_385_920), ("base", 109_482_240), ("large", 335_141_888)]
+)
+def test_parameter_count_is_the_published_one(size, published):
+    config = bj.model_config(size)
+    assert sum(each.size for each in weights_of(abstract_network(config, [])).values()) == published
+    assert cost.encoder_parameters(config) == published
+
+
+def test_initial_weights_are_a_normal_cut_at_two_deviations():
+    config = bj.model_config(vocab_size=4000, layers=1)
+    weights, other = (weights_of(bj.Encoder(config, rngs=nnx.Rngs(seed))) for seed in (0, 1))
+    tokens = np.asarray(weights["embeddings.tokens"])
+    normal = np.random.default_rng(0).normal(0, 0.02, 10**6)
+    levels = np.linspace(0, 1, 21)
+    np.testing.assert_allclose(
+        np.quantile(tokens, levels), np.quantile(normal[abs(normal) < 0.04], levels), atol=2e-4
+    )
+    query, key = (np.ravel(weights[f"layers.0.attention.{each}.kernel"]) for each in ("query", "key"))
+    for a, b in (query, key), (tokens[1:], tokens[:-1]), (tokens, np.asarray(other["embeddings.tokens"])):
+        assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 4 / np.sqrt(a.size)
+    for name, array in weights.items():
+        assert array.ndim == 2 or (array == name.endswith("scale")).all()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_last_layer_at_some_columns_equals_the_whole_layer_there_even_with_dropout(causal):
+    encoder = lively_network(bj.model_config(**SMALL, causal=causal)).encoder
+    inputs, noise = bj.Inputs.padded(IDS), bj.Noise.for_step(1, 2, np.arange(3))
+    columns = np.array([[0, 5, 5], [11, 2, 0], [3, 4, 7]])
+    whole = encode(encoder, inputs, None, noise)
+    expected = np.take_along_axis(whole, columns[..., None], 1)
+    np.testing.assert_allclose(encode(encoder, inputs, columns, noise), expected, atol=1e-5)
+    assert np.abs(whole - encode(encoder, inputs)).max() > 0.1
+
+
+@pytest.mark.parametrize("rates", [{"dropout": 0}, {"attention_dropout": 0}])
+def test_each_kind_of_dropout_acts_alone(rates):
+    encoder, inputs = lively_network(bj.model_config(**SMALL, **rates)).encoder, bj.Inputs.padded(IDS)
+    noisy = encode(encoder, inputs, None, bj.Noise.for_step(1, 2, np.arange(3)))
+    assert np.abs(noisy - encode(encoder, inputs)).max() > 0.01
+
+
+def test_an_id_outside_the_vocabulary_is_not_silently_clamped():
+    encoder = lively_network(bj.model_config(**SMALL)).encoder
+    assert np.isnan(encode(encoder, bj.Inputs.padded(np.array([[1, 50]])))).all()
+
+
+def test_the_encoder_trains_inside_a_users_own_module():
+    class Scorer(nnx.Module):
+        def __init__(self, rngs):
+            self.encoder = bj.Encoder(bj.model_config(**SMALL, layers=1, pooler=False), rngs=rngs)
+            self.out = nnx.Linear(16, 1, rngs=rngs)
+
+    loss = nnx.grad(lambda model, ids: (model.out(model.encoder(bj.Inputs.padded(ids))) ** 2).sum())
+    gradients = nnx.jit(loss)(Scorer(nnx.Rngs(0)), IDS)
+    assert all(np.isfinite(each).all() for each in jax.tree.leaves(gradients))
+    assert np.abs(gradients["encoder"]["embeddings"]["tokens"][...]).max() > 0

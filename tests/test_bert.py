@@ -1,0 +1,45 @@
+import shutil
+
+import pytest
+
+import bertjax as bj
+from tests.helpers import files_of
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("no mask", r"no \[MASK\]"), ("bada " * 600 + "[MASK]", "takes 512"), (["[MASK]"], "one text")],
+    ids=["no mask", "too long", "a list"],
+)
+def test_fill_mask_refuses_what_it_cannot_fill(run, text, message):
+    with pytest.raises(bj.UsageError, match=message):
+        bj.load(run).fill_mask(text)
+
+
+def test_export_overwrites_nothing(run):
+    before = files_of(run)
+    with pytest.raises(bj.UsageError, match="already exists"):
+        bj.load(run).export_hf(run)
+    assert files_of(run) == before
+
+
+def test_what_is_not_a_model_is_named(run, corpus, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for model, message in (
+        ("runs/tinny", "does not exist"),
+        (corpus.path, "not a model"),
+        (run / "run.json", "a file"),
+    ):
+        with pytest.raises(bj.UsageError, match=message):
+            bj.load(model)
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_still_loads(run, tmp_path, messages):
+    folder = shutil.copytree(run, tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints/20/weights/ocdbt.process_0")
+    with pytest.raises(bj.UsageError, match="checkpoints/20 is damaged"):
+        bj.load(folder)
+    shutil.move(folder / "checkpoints/20", tmp_path)
+    bj.load(folder)
+    assert "after step 15 of 20" in messages()

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import bertjax as bj
+from bertjax.config import PretrainSettings
+from bertjax.presets import SIZES, make_recipe
+
+
+def recipe(**settings):
+    return make_recipe(PretrainSettings.given(settings), "mlm+nsp", None)
+
+
+@pytest.mark.parametrize("size", ["base", "large"])
+def test_a_million_steps_give_the_papers_settings(size):
+    paper = recipe(size=size, steps=1_000_000)
+    assert paper.batch_size == 256
+    assert paper.optimizer == bj.OptimizerConfig(1_000_000, 1e-4, 10_000, 0.01, 0, 1, (0.9, 0.999), 1e-6)
+    assert (paper.model.dropout, paper.model.attention_dropout, paper.model.norm_epsilon) == (0.1, 0.1, 1e-12)
+
+
+def test_sizes_are_the_released_ones():
+    shapes = [(each.layers, each.width, each.heads, each.ffn_width) for each in map(bj.model_config, SIZES)]
+    released = [(2, 128, 2), (4, 256, 4), (4, 512, 8), (8, 512, 8), (12, 768, 12), (24, 1024, 16)]
+    assert shapes == [(*each, 4 * each[1]) for each in released]
+
+
+def test_narrower_models_get_higher_rates():
+    rates = [recipe(size=size, steps=2000).optimizer.lr for size in SIZES]
+    assert rates == sorted(rates, reverse=True) and rates[0] == 1e-3
+
+
+def test_stated_settings_win_and_numpy_numbers_are_taken():
+    chosen = recipe(lr=np.float64(0.5), steps=np.int64(7), warmup_steps=0, dropout=0, width=200, seq_len=1024)
+    assert (chosen.optimizer.lr, chosen.optimizer.steps, chosen.optimizer.warmup_steps) == (0.5, 7, 0)
+    assert (chosen.model.attention_dropout, chosen.model.heads, chosen.model.max_positions) == (0, 2, 1024)

@@ -1,0 +1,85 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+import bertjax as bj
+from bertjax.data.demo import demo_text
+from bertjax.data.vocabulary import train_tokenizer
+from bertjax.data.writer import WordCache
+from bertjax.files import as_path
+from tests.helpers import TINY_HUB_MODEL
+
+TEXTS = [
+    "Héllo, WORLD!  It's 3.14…",
+    "naïve\u00a0café\tが 中文 한국 🙂",
+    "un\u00adbreak\x1fable " + "x" * 120,
+    "",
+]
+TEXTS += ["ΟΔΟΣ İstanbul COVID19 covid19s new york"]
+
+
+def assert_same_ids(ours, theirs):
+    assert ours.encode(TEXTS) == theirs(TEXTS, add_special_tokens=False)["input_ids"]
+
+
+@pytest.mark.parametrize("name", [TINY_HUB_MODEL, "google-bert/bert-base-cased"])
+def test_a_hub_tokenizer_gives_the_ids_that_it_gives_in_transformers(hub, name):
+    from huggingface_hub import snapshot_download
+
+    hub(TINY_HUB_MODEL)
+    folder = snapshot_download(name, allow_patterns=["*.json", "vocab.txt"])
+    assert_same_ids(bj.Tokenizer.load(name), AutoTokenizer.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("cased", [False, True])
+def test_a_trained_tokenizer_survives_saving_here_and_in_transformers(tmp_path, cased):
+    tokenizer = train_tokenizer([demo_text()[:20_000], *TEXTS], 600, cased=cased)
+    tokenizer.save(as_path(tmp_path))
+    assert bj.Tokenizer.load(tmp_path) == tokenizer
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    assert_same_ids(tokenizer, theirs)
+
+    theirs.add_tokens(["covid19", "new york"])
+    theirs.save_pretrained(tmp_path / "added")
+    added = bj.Tokenizer.load(tmp_path / "added")
+    assert len(added) == len(tokenizer) + 2
+    assert_same_ids(added, theirs)
+    (tmp_path / "again").mkdir()
+    added.save(as_path(tmp_path / "again"))
+    assert_same_ids(added, AutoTokenizer.from_pretrained(tmp_path / "again"))
+
+
+def test_a_bare_vocabulary_file_keeps_its_casing_however_it_was_saved(tmp_path):
+    lines = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "\u2028", "cat"]
+    (tmp_path / "lower.txt").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    (tmp_path / "vocab.txt").write_text("\n".join([*lines, "Cat\n"]))
+    assert bj.Tokenizer.load(tmp_path / "lower.txt").encode(["Cat"]) == [[6]]
+    assert bj.Tokenizer.load(tmp_path / "vocab.txt").encode(["Cat"]) == [[7]]
+
+
+def test_a_special_token_written_in_text_stays_text():
+    tokenizer = train_tokenizer(["a [SEP] [MASK] [CLS] b"], 100, cased=True)
+    (ids,) = tokenizer.encode(["a [SEP] [MASK] b"])
+    assert [tokenizer.vocabulary[each] for each in ids] == ["a", "[", "SEP", "]", "[", "MASK", "]", "b"]
+
+
+def test_other_kinds_of_tokenizer_are_refused(tmp_path):
+    (tmp_path / "vocab.txt").write_text("just\nwords\n")
+    with pytest.raises(bj.UsageError, match=r"lacks \[PAD\]"):
+        bj.Tokenizer.load(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+    with pytest.raises(bj.UsageError, match="BertJapaneseTokenizer"):
+        bj.Tokenizer.load(tmp_path)
+
+
+ALPHABET = "abAΣσς ,.\t\x1f\x85\u00a0\u0301\u200b中é"
+SMALL = train_tokenizer([ALPHABET, "ab abab"], 100)
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(st.lists(st.text(ALPHABET, max_size=20), max_size=5))
+def test_tokenizing_each_spelling_once_gives_the_same_ids(texts):
+    assert [list(memoryview(each).cast("H")) for each in WordCache(SMALL).encode(texts)] == SMALL.encode(
+        texts
+    )

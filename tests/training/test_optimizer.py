@@ -1,0 +1,33 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import bertjax as bj
+from bertjax.model.heads import abstract_network
+from bertjax.training.optimizer import clip_by_global_norm, learning_rate
+from bertjax.weights import weights_of
+
+
+def test_the_rate_follows_the_papers_schedule():
+    schedule = learning_rate(bj.OptimizerConfig())
+    rates = [schedule(step) for step in (0, 5000, 10_000, 505_000, 1_000_000)]
+    np.testing.assert_allclose(rates, [0, 5e-5, 1e-4, 5e-5, 0], atol=1e-10)
+
+
+@pytest.mark.parametrize(("decay", "l2", "expected"), [(0.01, 0, -0.001), (0, 0.01, -0.1)])
+def test_everything_but_biases_and_layer_norm_is_decayed(decay, l2, expected):
+    """Decoupled decay moves a weight by rate x decay. A coupled penalty goes through Adam: by the rate."""
+    shapes = weights_of(abstract_network(bj.model_config(vocab_size=9, width=4, layers=1), ["mlm", "nsp"]))
+    weights = {name: np.ones(each.shape, np.float32) for name, each in shapes.items()}
+    optimizer = bj.make_optimizer(bj.OptimizerConfig(lr=0.1, warmup_steps=0, weight_decay=decay, l2=l2))
+    updates, _ = jax.jit(lambda w: optimizer.update(optax.tree.zeros_like(w), optimizer.init(w), w))(weights)
+    for name, update in updates.items():
+        exempt = name.endswith(".bias") or "norm." in name
+        np.testing.assert_allclose(update, 0 if exempt else expected, rtol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1, [0.6, 0.8]), (0.1, [0.3, 0.4]), (0, [0, 0])])
+def test_clipping_bounds_the_norm_over_all_weights(scale, expected):
+    clipped, _ = clip_by_global_norm(1).update([np.float32(3 * scale), np.float32(4 * scale)], ())
+    np.testing.assert_allclose(clipped, expected, rtol=1e-6)

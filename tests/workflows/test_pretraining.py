@@ -1,0 +1,195 @@
+import json
+import shutil
+import time
+
+import jax
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import bertjax as bj
+from bertjax.training.metrics import read_records
+from bertjax.weights import weights_of
+from tests.helpers import SMALL_RUN, WORDS, assert_trees_close, command, files_of, finish, flags, toy_text
+
+
+def weights(model):
+    return weights_of(bj.load(model).network)
+
+
+def cut_back(run, folder, step):
+    """A copy of the run as if it had died after saving `step`."""
+    shutil.copytree(run, folder)
+    for each in (folder / "checkpoints").iterdir():
+        if int(each.name) > step:
+            shutil.rmtree(each)
+    return folder
+
+
+def test_a_language_in_which_neighbours_fix_each_word_is_learnt(tmp_path):
+    # One long cycle a document, with no full stop, whose place nothing would fix.
+    lines = (" ".join(WORDS[(first + n) % 20] for n in range(14)) for first in range(400))
+    (tmp_path / "cycles.txt").write_text("\n".join(lines))
+    corpus = bj.prepare(tmp_path / "cycles.txt", out=tmp_path / "corpus", documents="line")
+    shape = {"layers": 2, "width": 64, "seq_len": 16, "dropout": 0}
+    bert = bj.pretrain(
+        corpus, out=tmp_path / "run", objective="mlm", activation="leaky_relu", steps=1000, **shape
+    )
+    assert bert.summary["mlm_loss"] < 0.05 and bert.summary["mlm_accuracy"] > 0.97
+    assert bert.summary["nsp_accuracy"] is None
+    text = " ".join([*WORDS[:6], "[MASK]", *WORDS[7:14]])
+    again = bj.load(tmp_path / "run")
+    assert again.config.activation == "leaky_relu" and again.fill_mask(text)[0]["token_str"] == WORDS[6]
+
+
+def test_left_to_right_learns_the_next_word_and_cannot_see_it(corpus, tmp_path):
+    bert = bj.pretrain(
+        corpus, out=tmp_path, objective="ltr", **SMALL_RUN | {"steps": 400, "save_every": 400, "lr": 5e-3}
+    )
+    # Each sentence's first word is random, so a model that cannot see ahead stays above log(20) / 9.5.
+    assert 0.3 < bert.summary["mlm_loss"] < 1.2
+    assert bert.fill_mask("bada bale [MASK] suru")[0]["token_str"] == "bani"
+
+
+def test_a_killed_run_resumes_to_the_same_bits(corpus, tmp_path):
+    settings = SMALL_RUN | {"steps": 400, "save_every": 40}
+    arguments = "pretrain", corpus.path, "--out", tmp_path / "killed", *flags(settings)
+    with command(*arguments) as process:
+        while process.poll() is None and not (tmp_path / "killed/checkpoints/40").exists():
+            time.sleep(0.005)
+        process.kill()
+    assert not (tmp_path / "killed/checkpoints/400").exists()
+    _, log = finish(command(*arguments))
+    assert "Resuming after step" in log
+
+    straight = bj.pretrain(corpus, out=tmp_path / "straight", **settings)
+    assert_trees_close(weights(tmp_path / "killed"), weights(straight), 0)
+    killed, whole = (
+        {each["step"]: each for each in read_records(tmp_path / name)} for name in ("killed", "straight")
+    )
+    assert [each["step"] for each in read_records(tmp_path / "killed")] == list(whole)
+    for step, record in whole.items():
+        assert (killed[step]["train_loss"], killed[step]["tokens"]) == (
+            record["train_loss"],
+            record["tokens"],
+        )
+
+
+def test_half_written_files_are_passed_over_and_a_relative_path_works(run, corpus, tmp_path, monkeypatch):
+    folder = cut_back(run, tmp_path / "run", 10)
+    (folder / "checkpoints/15.orbax-checkpoint-tmp").mkdir()
+    with open(folder / "metrics.jsonl", "a") as file:
+        file.write('{"step": 2')
+    monkeypatch.chdir(tmp_path)
+    assert_trees_close(
+        weights(bj.pretrain(corpus, out="run", **SMALL_RUN | {"save_every": 7})), weights(run), 0
+    )
+
+
+def test_a_run_resumes_on_eight_devices(run, corpus, tmp_path):
+    folder = cut_back(run, tmp_path / "run", 10)
+    out, log = finish(
+        command("pretrain", corpus.path, "--out", folder, *flags(SMALL_RUN), "--json", devices=8)
+    )
+    assert "Devices: 8 x CPU" in log and "Resuming after step 10" in log
+    assert json.loads(out)["mlm_loss"] == pytest.approx(read_records(run)[-1]["mlm_loss"], abs=2e-3)
+    assert_trees_close(weights(folder), weights(run), 1e-3)
+
+
+def test_a_finished_run_is_reported_not_repeated(run, corpus, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "run")
+    summary, last = bj.pretrain(corpus, out=folder, **SMALL_RUN).summary, read_records(run)[-1]
+    assert (summary["step"], summary["mlm_loss"]) == (20, last["mlm_loss"])
+    assert summary["tokens_per_second"] == pytest.approx(last["tokens"] / last["seconds"])
+    assert read_records(folder) == read_records(run)
+
+
+def test_other_settings_or_text_cannot_resume_a_run(run, corpus, tmp_path):
+    before = files_of(run)
+    with pytest.raises(bj.UsageError, match=r"activation=gelu, not relu; seq_len=32, not 64\. .*--init"):
+        bj.pretrain(corpus, out=run, **SMALL_RUN | {"seq_len": 64, "activation": "relu"})
+    (tmp_path / "other.txt").write_text(toy_text(seed=1))
+    other = bj.prepare(tmp_path / "other.txt", out=tmp_path / "other", tokenizer=run)
+    with pytest.raises(bj.UsageError, match="started with another corpus"):
+        bj.pretrain(other, out=run, **SMALL_RUN)
+    with pytest.raises(bj.UsageError, match="no --init"):
+        bj.pretrain(corpus, out=run, init=run, **SMALL_RUN)
+    with pytest.raises(bj.UsageError, match="already exists"):
+        bj.pretrain(corpus, out=tmp_path, **SMALL_RUN)
+    assert files_of(run) == before
+
+
+def test_init_takes_weights_only_and_announces_a_new_head(run, toy_file, tmp_path, messages):
+    start = bj.load(run)
+    del start.network.heads["nsp"]
+    settings = {"seq_len": 32, "batch_size": 8, "steps": 1, "lr": 1e-7, "objective": "mlm+nsp"}
+    bert = bj.pretrain(toy_file, out=tmp_path, init=start, **settings)
+    assert "random weights: heads.nsp" in messages()
+    assert [each["step"] for each in read_records(tmp_path)] == [1]
+    assert_trees_close({name: weights(bert)[name] for name in weights(start)}, weights(start), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"steps": 0}, "steps must be at least 1"),
+        ({"steps": 1e6}, "steps must be a whole number"),
+        ({"steps": 10, "warmup_steps": 10}, "warmup_steps must be between 0 and 9"),
+        ({"seq_len": 3}, "seq_len must be between 8"),
+        ({"batch_size": -1}, "batch_size must be between 1"),
+        ({"lr": float("nan")}, "lr must be a finite number"),
+        ({"size": "huge"}, "size must be one of tiny"),
+        ({"width": 100, "heads": 3}, "not a multiple of heads"),
+        ({"width": 32_768, "layers": 500}, "GB on each device"),
+        ({"mask_mix": (0.8, 0.1, 0.2)}, "sum to 1"),
+        ({"mask_rate": 15}, "mask_rate must be above 0 and at most 1"),
+        ({"dropout": 1}, "dropout must be between"),
+        ({"activation": "rellu"}, "unknown activation"),
+        ({"batchsize": 8}, "Did you mean batch_size"),
+    ],
+)
+def test_impossible_settings_are_refused_before_anything_is_written(corpus, tmp_path, settings, message):
+    with pytest.raises(bj.UsageError, match=message):
+        bj.pretrain(corpus, out=tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_and_settings_or_corpus_that_do_not_fit_are_refused(run, corpus, tmp_path):
+    for settings, message in ({"size": "mini"}, "has layers=1, not 4"), ({"seq_len": 600}, "512 positions"):
+        with pytest.raises(bj.UsageError, match=message):
+            bj.pretrain(corpus, out=tmp_path / "run", init=run, **settings)
+    # The same tokens in another order: nothing would be out of range.
+    shuffled = bj.Tokenizer(corpus.tokenizer.vocabulary[::-1])
+    (tmp_path / "text.txt").write_text(toy_text())
+    other = bj.prepare(tmp_path / "text.txt", out=tmp_path / "other", tokenizer=shuffled)
+    with pytest.raises(bj.UsageError, match=f"another vocabulary.*--tokenizer {run}"):
+        bj.pretrain(other, out=tmp_path / "run", init=run)
+    with pytest.raises(bj.UsageError, match="another vocabulary"):
+        bj.evaluate(run, other)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_diverged_run_stops_with_its_last_good_checkpoint(corpus, tmp_path):
+    # Decay of 1,000 at this rate multiplies the weights by about -1,000 a step.
+    settings = SMALL_RUN | {"lr": 1.0, "weight_decay": 1000.0, "warmup_steps": 0, "save_every": 1}
+    with pytest.raises(bj.UsageError, match="diverged at step"):
+        bj.pretrain(corpus, out=tmp_path, **settings)
+    assert all(np.isfinite(each).all() for each in weights(tmp_path).values())
+
+
+def test_a_users_function_is_stored_by_name(corpus, tmp_path):
+    def cubed(x):
+        return jax.nn.relu(x) ** 3
+
+    bert = bj.pretrain(corpus, out=tmp_path, activation=cubed, **SMALL_RUN | {"steps": 1})
+    assert bert.network.encoder.activation is bj.load(tmp_path).network.encoder.activation is cubed
+    with command("fill-mask", tmp_path, "[MASK]") as process:
+        assert "register_activation('cubed'" in process.communicate()[1]
+
+
+def test_tensorboard_reads_what_the_json_lines_hold(run):
+    board, records = EventAccumulator(str(run / "tensorboard")).Reload(), read_records(run)
+    for name in "train_loss", "lr", "tokens_per_second", "mlm_loss", "nsp_accuracy":
+        expected = [(each["step"], each[name]) for each in records if name in each]
+        np.testing.assert_allclose([(each.step, each.value) for each in board.Scalars(name)], expected, 1e-6)
+    assert records[-1]["step"] == 20
