@@ -42,10 +42,10 @@ class Recipe:
 def make_recipe(settings: PretrainSettings, objective: Objective, start: ModelConfig | None) -> Recipe:
     """`start` is the model whose weights the run begins with. A new model's `vocab_size` is left to set."""
     model = _model(settings, objective, start)
-    rows = RowConfig(**_stated(settings, RowConfig) | {"objective": objective})
+    rows = RowConfig.given(_stated(settings, RowConfig) | {"objective": objective})
     steps = settings.steps
     defaults = {"lr": _peak_rate(model.width, steps, bool(start)), "warmup_steps": min(steps // 10, 10_000)}
-    optimizer = OptimizerConfig(**defaults | _stated(settings, OptimizerConfig))
+    optimizer = OptimizerConfig.given(defaults | _stated(settings, OptimizerConfig))
     # A short run gains more from many small steps than from the paper's 256 rows.
     batch_size = settings.batch_size or 32 * 2 ** sum(steps > each for each in (20_000, 50_000, 100_000))
     return Recipe(model, rows, optimizer, batch_size)
@@ -79,7 +79,7 @@ def _peak_rate(width: int, steps: int, pretrained: bool) -> float:
 
 
 def _model(settings: PretrainSettings, objective: Objective, start: ModelConfig | None) -> ModelConfig:
-    changes = _stated(settings, ModelConfig) | {
+    changes: dict[str, Any] = _stated(settings, ModelConfig) | {
         "causal": objective == "ltr",
         "pooler": objective == "mlm+nsp",
     }

@@ -55,7 +55,7 @@ class Source:
 
     def digest(self) -> str:
         with self.open_bytes() as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:

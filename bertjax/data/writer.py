@@ -3,7 +3,6 @@
 import hashlib
 import os
 from array import array
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,28 +19,29 @@ MAX_SENTENCE_TOKENS = 1024
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_TOKENS = 500_000
 _CHUNK_CHARACTERS = 250_000
-_CACHED_BYTES = 64_000_000
+_CACHED_BYTES = 200_000_000
 
 
-class WordCache:
+class WordCache(dict[str, bytes]):
     """Tokenizes each spelling once. WordPiece never looks across a space, so the ids are the same."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._backend = tokenizer.backend
         self._code = token_type(tokenizer).char
+        # An added token can span a space. Then sentences stay whole, since no text holds a NUL.
         self._separator = "\0" if any(" " in each.content for each in tokenizer.added) else " "
-        self._ids: dict[str, bytes] = {}
         self._held = 0
 
-    def encode(self, sentences: list[str]) -> list[bytes]:
+    def __missing__(self, word: str) -> bytes:
+        self._held += 150 + 4 * len(word)
         if self._held > _CACHED_BYTES:
-            self._ids, self._held = {}, 0
-        words = [each.split(self._separator) for each in sentences]
-        new = list(set(chain.from_iterable(words)).difference(self._ids))
-        for word, ids in zip(new, self._tokenizer.encode(new), strict=True):
-            self._ids[word] = array(self._code, ids).tobytes()
-            self._held += 150 + 4 * len(word)
-        return [b"".join(map(self._ids.__getitem__, each)) for each in words]
+            self.clear()
+            self._held = 0
+        self[word] = array(self._code, self._backend.encode(word).ids).tobytes()
+        return self[word]
+
+    def encode(self, sentences: list[str]) -> list[bytes]:
+        return [b"".join(map(self.__getitem__, each.split(self._separator))) for each in sentences]
 
 
 class CorpusWriter:
@@ -137,7 +137,7 @@ def hold_out(everything: Split) -> tuple[np.ndarray, np.ndarray]:
         return np.array([[first, cut]]), np.array([[cut, end]])
     shuffled = np.argsort(hash_of(0, np.arange(len(documents))))
     small = shuffled[lengths[shuffled] <= wanted]
-    chosen = small[lengths[small].cumsum() <= wanted] if len(small) else lengths.argmin(keepdims=True)
+    chosen = small[lengths[small].cumsum() <= wanted] if len(small) else lengths.argmin(0, keepdims=True)
     if (share := lengths[chosen].sum() / lengths.sum()) > 0.2:
         log.warning(
             "the shortest document is held out, and it is %.0f%% of the text. To train on all of it, "

@@ -99,7 +99,7 @@ class Trainer:
             tallies.append(self._score(weights, self.layout.shard(batch, rows)))
             if len(tallies) > _STEPS_AHEAD:
                 tallies[-1 - _STEPS_AHEAD] = jax.device_get(tallies[-1 - _STEPS_AHEAD])
-        totals = {name: np.sum([each[name] for each in tallies], 0, np.float64) for name in tallies[0]}
+        totals = {name: np.array([each[name] for each in tallies], float).sum(0) for name in tallies[0]}
         return {name: float(total / count) for name, (total, count) in totals.items() if count}
 
 

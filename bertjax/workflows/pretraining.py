@@ -51,7 +51,9 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
     rows = Rows(text.train, text.tokenizer, recipe.rows)
     layout = choose_layout(recipe.model, rows, recipe.batch_size, chosen.accumulate)
     heads = heads_for(objective)
-    runs.open_run(folder, recipe, heads, text.tokenizer, text.fingerprint, start and _fingerprint(start))
+    runs.open_run(
+        folder, recipe, heads, text.tokenizer, text.fingerprint, _fingerprint(start) if start else None
+    )
 
     task = Pretraining(
         rows, held_out_rows(text, objective, chosen.seq_len), recipe.batch_size, chosen.eval_rows

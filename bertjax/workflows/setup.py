@@ -18,8 +18,8 @@ def require_same_vocabulary(corpus: Corpus, tokenizer: Tokenizer, model: object)
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
     require(
         corpus.tokenizer.fingerprint == tokenizer.fingerprint,
-        f"{corpus.path} was tokenized with another vocabulary ({len(corpus.tokenizer):,} tokens) than the model's "
-        f"({len(tokenizer):,}). Prepare it again with --tokenizer {name}.",
+        f"{corpus.path} was tokenized with another vocabulary ({len(corpus.tokenizer):,} tokens) than "
+        f"the model's ({len(tokenizer):,}). Prepare it again with --tokenizer {name}.",
     )
 
 
