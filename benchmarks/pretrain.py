@@ -86,10 +86,10 @@ def run_bertjax(job):
     from bertjax.model.heads import abstract_network, random_weights
     from bertjax.tasks.pretraining import Pretraining
     from bertjax.training.loop import Trainer
-    from bertjax.workflows.setup import choose_layout
+    from bertjax.workflows.common import choose_layout
 
     rows, model = load_rows(job), bj.model_config(job["size"], vocab_size=VOCAB_SIZE)
-    network = abstract_network(model, ["mlm", "nsp"], runtime.matmul_type(job["precision"]))
+    network = abstract_network(model, ["mlm", "nsp"], dtype=runtime.matmul_type(job["precision"]))
     trainer = Trainer(
         network, Pretraining(rows, rows, job["batch"]), choose_layout(model, rows, job["batch"])
     )

@@ -85,7 +85,7 @@ def evaluate(
     """Score a pretrained model on held-out text.
 
     Args:
-        data: A corpus, whose held-out part is scored, or sources, all of which are.
+        data: A corpus, whose held-out part is scored, or sources to score.
     """
     _show(bj.evaluate(model, data, **asdict(settings)), json)
 

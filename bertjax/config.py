@@ -15,6 +15,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 MIN_SEQ_LEN = 8
 MAX_SEQ_LEN = 16_384
+MAX_STEP_TOKENS = 2**26
 MAX_VOCAB_SIZE = 2_000_000
 
 
@@ -251,8 +252,8 @@ class PretrainSettings(Settings):
     """Steps between checkpoints. Default: a tenth of the run, between 100 and 1,000."""
     eval_every: int | None = None
     """Steps between held-out scores. Default: a tenth of the run, between 500 and 10,000."""
-    eval_rows: int = 1024
-    """Held-out rows scored each time: a fixed sample, or all if there are fewer."""
+    eval_rows: int | None = None
+    """Most held-out rows to score. Default: 1,024, and at the end up to a tenth of those trained on."""
     log_every: int | None = None
     """Steps between lines of metrics. Default: a hundredth of the run, between 10 and 100."""
 
@@ -260,4 +261,5 @@ class PretrainSettings(Settings):
         self._within(
             "steps accumulate save_every eval_every eval_rows log_every layers width heads ffn_width", 1
         )
-        self._within("batch_size", 1, 2**17)
+        self._within("seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
+        self._within("batch_size", 1, MAX_STEP_TOKENS // self.seq_len)

@@ -60,6 +60,12 @@ def make_cadence(settings: PretrainSettings) -> Cadence:
     )
 
 
+def held_out_sample(settings: PretrainSettings, batch_size: int) -> tuple[int, int]:
+    """Rows to score along the way, and at the end: many, yet cheap beside the training."""
+    interim = settings.eval_rows or 1024
+    return interim, settings.eval_rows or max(interim, settings.steps * batch_size // 10)
+
+
 def _clip(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 

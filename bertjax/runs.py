@@ -4,12 +4,14 @@ from dataclasses import asdict
 from typing import Any
 
 import jax
+import numpy as np
 from etils.epath import Path
 
 from bertjax.config import ModelConfig
 from bertjax.errors import require
 from bertjax.files import new_folder, read_manifest, require_unused, write_json
 from bertjax.messages import log
+from bertjax.model.activations import sample_values
 from bertjax.model.heads import Network, abstract_network
 from bertjax.presets import Recipe
 from bertjax.tokenizer import Tokenizer
@@ -37,16 +39,18 @@ def open_run(
     """Creates the run, or checks that it is the one in `folder`. `corpus` and `init` are fingerprints."""
     described = asdict(recipe) | {"corpus": corpus, "init": init}
     if not is_run(folder):
+        activation = sample_values(recipe.model.activation)
         with new_folder(folder, MANIFEST, [CORPUS]) as staging:
             tokenizer.save(staging)
             header = {
                 "format_version": FORMAT_VERSION,
                 "tokenizer": tokenizer.fingerprint,
                 "head_names": heads,
+                "activation_values": activation,
             }
             write_json(staging / MANIFEST, header | described)
         return
-    before, now = _flat(read_manifest(folder / MANIFEST, FORMAT_VERSION)), _flat(described)
+    before, now = _flat(_manifest(folder)), _flat(described)
     changes = [
         _change(name, before.get(name), value) for name, value in now.items() if before.get(name) != value
     ]
@@ -54,14 +58,23 @@ def open_run(
     require(not changes, f"{folder} was started with {'; '.join(changes)}. Use another --out{keep}.")
 
 
+def _manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    name = manifest["model"]["activation"]
+    require(
+        np.allclose(sample_values(name), manifest["activation_values"], 1e-3, 1e-3),
+        f"{folder} was trained with another function than the one now registered as {name}.",
+    )
+    return manifest
+
+
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        flat |= (
-            _flat(value)
-            if isinstance(value, dict)
-            else {name: list(value) if type(value) is tuple else value}
-        )
+        if isinstance(value, dict):
+            flat |= _flat(value)
+        else:
+            flat[name] = list(value) if isinstance(value, tuple) else value  # As JSON gives it back.
     return flat
 
 
@@ -75,7 +88,7 @@ def _change(name: str, before: Any, now: Any) -> str:
 
 def load_run(folder: Path) -> tuple[Network, Tokenizer, int]:
     """The network at the latest checkpoint, its tokenizer, and the row length that it trained on."""
-    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    manifest = _manifest(folder)
     tokenizer = Tokenizer.load(folder)
     require(
         tokenizer.fingerprint == manifest["tokenizer"], f"the tokenizer in {folder} is not the run's own."

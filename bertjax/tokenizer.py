@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -180,10 +181,13 @@ def _assemble(
     missing = [each for each in specials if each not in last]
     require(not missing, f"{source} is not a BERT vocabulary: it lacks {', '.join(missing)}.")
 
-    # A bare vocab.txt does not say how it was made, but only a cased one has capitals among its words.
-    capitals = sum(each.isalpha() and each != each.lower() for each in tokens)
-    lowercase = settings.get("do_lower_case", normalizer.get("lowercase", capitals < len(tokens) / 100))
+    lowercase = settings.get("do_lower_case", normalizer.get("lowercase"))
     strip_accents = settings.get("strip_accents", normalizer.get("strip_accents"))
+    if lowercase is None:
+        # A bare vocab.txt does not say how it was made, but text that was stripped left no such tokens.
+        words = [each.removeprefix(CONTINUATION) for each in tokens]
+        lowercase = not any(each.isascii() and each.isalpha() and not each.islower() for each in words)
+        strip_accents = lowercase and not any(map(_has_marks, words))
     return Tokenizer(
         tokens,
         lowercase=lowercase,
@@ -192,3 +196,8 @@ def _assemble(
         specials=specials,
         added=added,
     )
+
+
+def _has_marks(token: str) -> bool:
+    """Would stripping accents change it? That also takes Hangul syllables apart."""
+    return not unicodedata.is_normalized("NFD", token) or "Mn" in map(unicodedata.category, token)

@@ -50,9 +50,11 @@ def hub():
     """Downloads a model's files. Only a failed download skips a test, and in CI not even that."""
     from huggingface_hub import snapshot_download
 
-    def download(name):
+    def download(name, weights=True):
         try:
-            return snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+            return snapshot_download(
+                name, allow_patterns=["*.json", "vocab.txt", *["model.safetensors"] * weights]
+            )
         except Exception:
             if os.environ.get("CI"):
                 raise

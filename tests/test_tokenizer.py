@@ -25,10 +25,7 @@ def assert_same_ids(ours, theirs):
 
 @pytest.mark.parametrize("name", [TINY_HUB_MODEL, "google-bert/bert-base-cased"])
 def test_a_hub_tokenizer_gives_the_ids_that_it_gives_in_transformers(hub, name):
-    from huggingface_hub import snapshot_download
-
-    hub(TINY_HUB_MODEL)
-    folder = snapshot_download(name, allow_patterns=["*.json", "vocab.txt"])
+    folder = hub(name, weights=False)
     assert_same_ids(bj.Tokenizer.load(name), AutoTokenizer.from_pretrained(folder))
 
 
@@ -56,6 +53,12 @@ def test_a_bare_vocabulary_file_keeps_its_casing_however_it_was_saved(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join([*lines, "Cat\n"]))
     assert bj.Tokenizer.load(tmp_path / "lower.txt").encode(["Cat"]) == [[6]]
     assert bj.Tokenizer.load(tmp_path / "vocab.txt").encode(["Cat"]) == [[7]]
+
+
+@pytest.mark.parametrize("word", ["café", "が", "한"])
+def test_a_bare_vocabulary_with_marks_keeps_them(tmp_path, word):
+    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", word]))
+    assert bj.Tokenizer.load(tmp_path).encode([word]) == [[5]]
 
 
 def test_a_special_token_written_in_text_stays_text():

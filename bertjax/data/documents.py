@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from bertjax.config import PrepareSettings
 from bertjax.data.sources import Source
+from bertjax.errors import require
 
 PASSAGE_CHARACTERS = 65_536
 _SAMPLE_CHARACTERS = 200_000
@@ -17,6 +18,7 @@ _SAMPLE_LINES = 5000
 
 _SENTENCE_END = re.compile(r"""[.!?…。！？।؟][\s"'”’»)\]」』）]*$""")
 _DOC_START = re.compile(r'<doc(?:\s+\w+="[^>]*)?>', re.IGNORECASE)
+_JSON_RECORD = re.compile(r'\[?\s*\{\s*"[^"]*"\s*:')
 _TITLE = re.compile(r'title="(.*)"')
 _ESCAPE = re.compile(r"&(?:amp|lt|gt|quot);")
 _LEFTOVER_TAG = re.compile(
@@ -48,6 +50,10 @@ def read_passages(sources: Iterable[Source], settings: PrepareSettings, readings
         sample = _take_sample(lines)
         lines = chain(sample, lines)
         first = next((line.text for line in sample if line.text), "")
+        require(
+            settings.format != "auto" or not _JSON_RECORD.match(first),
+            f"{source.name} holds JSON, and prepare reads plain text or WikiExtractor's <doc> output.",
+        )
         if settings.format == "wikiextractor" or (settings.format == "auto" and _DOC_START.match(first)):
             readings["wikiextractor"] += 1
             yield from _wikiextractor(lines)

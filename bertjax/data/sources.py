@@ -39,6 +39,7 @@ _STRAY = {
     ".wav",
     "thumbs.db",
     "desktop.ini",
+    "vocab.txt",
 }
 
 
@@ -70,7 +71,7 @@ class Source:
 
     def undecodable(self) -> UsageError:
         return UsageError(
-            f"{self.name} is not {self.encoding} text. If it is text, name its encoding with --encoding "
+            f"{self.name} is not {self.encoding} text. If it is text, give prepare its --encoding "
             "(such as utf-16, cp1252 or shift_jis)."
         )
 
@@ -98,6 +99,10 @@ def find_sources(names: Sources, encoding: str, *, exclude: Iterable[PathLike] =
             require(
                 _NOT_PLAIN_TEXT.isdisjoint(each.lower() for each in _suffixes(path)),
                 f"{path} is not plain text or WikiExtractor output, which are what prepare reads.",
+            )
+            require(
+                not is_local(path) or os.path.isfile(path),
+                f"{path} is a pipe or a broken link. Sources are read more than once, so they must be files.",
             )
             sources.append(Source(_identity(path), os.fspath(path), partial(path.open, "rb"), encoding))
     require(sources, "no source was given. Name a file, a folder, a glob or demo:.")
@@ -128,10 +133,14 @@ def _files(name: PathLike, excluded: list[str]) -> list[Path]:
         matches, f"{name} does not exist." if not glob.has_magic(str(name)) else f"nothing matches {name}."
     )
     seen = set(excluded)
-    files = [each for match in sorted(matches) for each in _walk(match, seen)]
+    inside = tuple(each + os.sep for each in excluded)
+    found = (each for match in sorted(matches) for each in _walk(match, seen))
+    files = [each for each in found if not _identity(each).startswith(inside)]
     stray = {each for each in files if each.suffix.lower() in _STRAY or each.name.lower() in _STRAY}
     if stray:
-        log.info("Skipped %d files in %s that are not text, such as %s.", len(stray), name, min(stray).name)
+        log.info(
+            "Skipped %d files in %s that are not documents, such as %s.", len(stray), name, min(stray).name
+        )
     return [each for each in files if each not in stray]
 
 

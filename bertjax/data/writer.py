@@ -128,20 +128,30 @@ def hold_out(everything: Split) -> tuple[np.ndarray, np.ndarray]:
     """The documents to train on and those to hold out."""
     documents, lengths = everything.documents, everything.lengths()
     wanted = min(HELD_OUT_SHARE * lengths.sum(), MAX_HELD_OUT_TOKENS)
-    if len(documents) == 1:
-        first, end = documents[0]
-        require(end - first > 1, "the text is one sentence, which is too little to train on and hold out.")
-        cut = np.searchsorted(everything.sentences, everything.sentences[end] - int(wanted))
-        cut = np.clip(cut, first + 1, end - 1)
-        log.info("The text is one document, so its end is held out.")
-        return np.array([[first, cut]]), np.array([[cut, end]])
     shuffled = np.argsort(hash_of(0, np.arange(len(documents))))
-    small = shuffled[lengths[shuffled] <= wanted]
-    chosen = small[lengths[small].cumsum() <= wanted] if len(small) else lengths.argmin(0, keepdims=True)
+    small, large = shuffled[lengths[shuffled] <= wanted], np.flatnonzero(lengths > wanted)
+    chosen = small[lengths[small].cumsum() <= wanted]
+    # A few scraps beside some books, such as a README, would give scores that mean nothing.
+    if lengths[small].sum() < wanted / 4:
+        if len(large) == 1:
+            return _hold_out_ending(everything, large[0], int(wanted))
+        chosen = large[lengths[large].argmin(0, keepdims=True)]
     if (share := lengths[chosen].sum() / lengths.sum()) > 0.2:
         log.warning(
-            "the shortest document is held out, and it is %.0f%% of the text. To train on all of it, "
+            "one whole document is held out, and it is %.0f%% of the text. To train on all of it, "
             "give --valid, or make smaller documents with --documents block.",
             100 * share,
         )
     return np.delete(documents, chosen, axis=0), documents[np.sort(chosen)]
+
+
+def _hold_out_ending(everything: Split, document: int, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    first, end = everything.documents[document]
+    require(end - first > 1, "the text is one sentence, which is too little to train on and hold out.")
+    cut = np.clip(
+        np.searchsorted(everything.sentences, everything.sentences[end] - tokens), first + 1, end - 1
+    )
+    log.info("The text is wholly or nearly one document, so its end is held out.")
+    train = everything.documents.copy()
+    train[document, 1] = cut
+    return train, np.array([[cut, end]])

@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bertjax.errors import UsageError, require
@@ -81,3 +82,14 @@ def get_activation(name: str) -> Activation:
     if not math.isfinite(slope):
         raise UsageError(f"the slope in {name!r} must be a number, as in leaky_relu:0.2.")
     return partial(leaky_relu, slope=slope)
+
+
+def sample_values(name: str) -> list[float]:
+    """The activation at a few points, by which a run can tell it from another of the same name."""
+    points = jnp.array([[-8.0, -3.0, -1.0, -0.3, 0.2, 1.0, 2.5, 7.0]])
+    values = jax.jit(get_activation(name))(points)
+    require(
+        jnp.shape(values) == points.shape and np.isfinite(values).all(),
+        f"the activation {name} must give a finite number for each element of its input.",
+    )
+    return values.tolist()[0]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from bertjax.batch import Inputs
@@ -54,9 +55,10 @@ class Network(nnx.Module):
         heads: Iterable[str] = ("mlm", "nsp"),
         *,
         rngs: nnx.Rngs,
-        dtype: DTypeLike = jnp.float32,
+        **options: Any,
     ) -> None:
-        self.encoder = Encoder(config, rngs=rngs, dtype=dtype)
+        """`options` are the encoder's."""
+        self.encoder = Encoder(config, rngs=rngs, **options)
         self.heads = nnx.Dict({name: HEADS[name](self.encoder, rngs) for name in heads})
 
     def __call__(
@@ -71,9 +73,9 @@ class Network(nnx.Module):
         }
 
 
-def abstract_network(config: ModelConfig, heads: Iterable[str], dtype: DTypeLike = jnp.float32) -> Network:
+def abstract_network(config: ModelConfig, heads: Iterable[str], **options: Any) -> Network:
     """Shapes without values, for `with_weights` to fill."""
-    return nnx.eval_shape(lambda: Network(config, heads, rngs=nnx.Rngs(0), dtype=dtype))
+    return nnx.eval_shape(lambda: Network(config, heads, rngs=nnx.Rngs(0), **options))
 
 
 def random_weights(network: Network, seed: int) -> Weights:

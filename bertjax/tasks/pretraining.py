@@ -1,6 +1,7 @@
 """Pretraining: masked words with or without next sentences, or left to right."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from bertjax.batch import Batch
 from bertjax.config import Objective, RowConfig
@@ -29,19 +30,22 @@ def held_out_rows(corpus: Corpus, objective: Objective, seq_len: int) -> Rows:
     return Rows(corpus.valid, corpus.tokenizer, RowConfig(objective=objective, seq_len=seq_len))
 
 
+@dataclass(frozen=True)
 class Pretraining:
-    def __init__(self, train: Rows, valid: Rows, batch_size: int, valid_rows: int | None = None) -> None:
-        self._train = train
-        self._valid = valid
-        self._batch_size = batch_size
-        self._valid_rows = min(valid_rows or valid.per_epoch, valid.per_epoch)
+    train: Rows
+    valid: Rows
+    batch_size: int
+    interim_rows: int | None = None
+    """Held-out rows to score along the way. None, or more than there are, means one epoch of them."""
+    final_rows: int | None = None
 
     def batch(self, step: int) -> Batch:
-        return self._train.batch(range(step * self._batch_size, (step + 1) * self._batch_size))
+        return self.train.batch(range(step * self.batch_size, (step + 1) * self.batch_size))
 
-    def held_out(self) -> Iterator[Batch]:
-        for first in range(0, self._valid_rows, self._batch_size):
-            yield self._valid.batch(range(first, min(first + self._batch_size, self._valid_rows)))
+    def held_out(self, final: bool) -> Iterator[Batch]:
+        numbers = range(self.valid.per_epoch)[: self.final_rows if final else self.interim_rows]
+        for first in numbers[:: self.batch_size]:
+            yield self.valid.batch(numbers[first : first + self.batch_size])
 
     @staticmethod
     def measure(network: Network, batch: Batch, randomness: Randomness | None) -> Measures:

@@ -62,22 +62,21 @@ def fit(
             if (scored or saved) and not _all_finite(state):
                 raise Diverged(step.number)
             if scored:
-                scores = trainer.score(state.weights)
+                scores = trainer.score(state.weights, final=step.number == config.steps)
                 require_finite(step.number, scores)
-                log.info("step %d held out: %s", step.number, describe_scores(scores))
+                log.info("step %d held out: %s", step.number, _describe(scores))
             metrics.write(record | {"lr": float(schedule(step.number - 1))} | (scores if scored else {}))
             if saved:
                 saver.save(step.number, state)
             interval.restart_clock()
 
     speed = interval.tokens / interval.seconds if interval.seconds else None
-    return state.weights, {"step": config.steps, "tokens_per_second": speed} | (
-        scores or trainer.score(state.weights)
-    )
+    scores = scores or trainer.score(state.weights)
+    return state.weights, {"step": config.steps, "tokens_per_second": speed} | scores
 
 
-def describe_scores(scores: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items() if value is not None)
+def _describe(scores: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
 
 
 @jax.jit

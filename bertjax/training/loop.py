@@ -28,7 +28,7 @@ class Diverged(UsageError):
     def __init__(self, step: int) -> None:
         super().__init__(
             f"training diverged at step {step}: the loss or the weights are no longer finite. Earlier "
-            "checkpoints are intact. Start again with a lower --lr or more --warmup-steps."
+            "checkpoints are intact. Start again in another --out, with a lower --lr or a longer warm-up."
         )
 
 
@@ -90,10 +90,10 @@ class Trainer:
         batch = self.task.batch(step)
         return self.layout.shard(batch), int(np.count_nonzero(batch.inputs.sequence_ids))
 
-    def score(self, weights: Weights) -> dict[str, float]:
+    def score(self, weights: Weights, *, final: bool = True) -> dict[str, float]:
         """The mean of each metric over the held-out targets, each counted once."""
         rows, tallies = 0, []
-        for batch in self.task.held_out():
+        for batch in self.task.held_out(final):
             # A short last batch is padded to the first one's shape, so it is not compiled anew.
             rows = rows or np.shape(batch.inputs.token_ids)[0]
             tallies.append(self._score(weights, self.layout.shard(batch, rows)))

@@ -18,8 +18,8 @@ class Task(Protocol):
     def batch(self, step: int) -> Batch:
         """The rows to train on after `step` steps."""
 
-    def held_out(self) -> Iterable[Batch]:
-        """The rows to score on, the same each time."""
+    def held_out(self, final: bool) -> Iterable[Batch]:
+        """The rows to score on, the same each time. The `final` score may have more."""
 
     @staticmethod
     def measure(network: Any, batch: Batch, randomness: Randomness | None) -> Measures:

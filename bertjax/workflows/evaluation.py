@@ -5,9 +5,8 @@ from typing import Any
 
 from bertjax import runtime
 from bertjax.bert import Bert, load
-from bertjax.config import EvaluateSettings, PrepareSettings
-from bertjax.data.corpus import Corpus, is_corpus
-from bertjax.data.sources import Sources, as_list, find_sources
+from bertjax.config import EvaluateSettings
+from bertjax.data.sources import Sources
 from bertjax.errors import require
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
@@ -15,12 +14,11 @@ from bertjax.model.heads import abstract_network
 from bertjax.tasks.pretraining import SCORES, Pretraining, held_out_rows, objective_of
 from bertjax.training.loop import Trainer
 from bertjax.weights import weights_of
-from bertjax.workflows.preparation import build_corpus
-from bertjax.workflows.setup import choose_layout, require_same_vocabulary
+from bertjax.workflows.common import choose_layout, open_corpus
 
 
 def evaluate(model: PathLike | Bert, data: Sources, **settings: Any) -> dict[str, float | None]:
-    """Loss and accuracy on a corpus's held-out part, or on all of some raw text.
+    """Loss and accuracy on a corpus's held-out part, or on raw text.
 
     `settings` are the fields of `EvaluateSettings`. A score whose head the model lacks is None.
     """
@@ -32,18 +30,14 @@ def evaluate(model: PathLike | Bert, data: Sources, **settings: Any) -> dict[str
     require(seq_len <= limit, f"seq_len {seq_len} is more than the model's {limit} positions.")
 
     with tempfile.TemporaryDirectory() as scratch:
-        names = as_list(data)
-        if len(names) == 1 and is_corpus(names[0]):
-            corpus = Corpus(names[0])
-            require_same_vocabulary(corpus, bert.tokenizer, model)
-        else:
-            defaults = PrepareSettings()
-            corpus = build_corpus(
-                [], find_sources(names, defaults.encoding), as_path(scratch), bert.tokenizer, defaults
-            )
+        corpus = open_corpus(data, as_path(scratch), model, bert.tokenizer, all_held_out=True)
         rows = held_out_rows(corpus, objective_of(bert.network), seq_len)
-        network = abstract_network(bert.config, bert.network.heads, runtime.matmul_type(chosen.precision))
+        # The model's own function, since its name may have been registered anew.
+        activation, dtype = bert.network.encoder.activation, runtime.matmul_type(chosen.precision)
+        network = abstract_network(bert.config, bert.network.heads, dtype=dtype, activation=activation)
         layout = choose_layout(bert.config, rows, chosen.batch_size)
         log.info("Devices: %s.", runtime.describe_devices())
-        trainer = Trainer(network, Pretraining(rows, rows, chosen.batch_size, chosen.eval_rows), layout)
+        trainer = Trainer(
+            network, Pretraining(rows, rows, chosen.batch_size, final_rows=chosen.eval_rows), layout
+        )
         return dict.fromkeys(SCORES) | trainer.score(layout.replicate(weights_of(bert.network)))

@@ -17,7 +17,7 @@ from bertjax.data.documents import READINGS, read_passages
 from bertjax.data.sources import Source, Sources, find_sources
 from bertjax.data.vocabulary import train_tokenizer
 from bertjax.data.writer import CorpusWriter, hold_out
-from bertjax.errors import require
+from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path, is_local, new_folder, write_json
 from bertjax.messages import log
 from bertjax.tokenizer import Tokenizer
@@ -51,9 +51,7 @@ def prepare(
     require(train, "every source is also in --valid. Held-out text must be other text.")
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = Tokenizer.load(tokenizer)
-    corpus = build_corpus(train, held, as_path(out), tokenizer, chosen)
-    describe_corpus(corpus)
-    return corpus
+    return build_corpus(train, held, as_path(out), tokenizer, chosen)
 
 
 def build_corpus(
@@ -77,10 +75,10 @@ def build_corpus(
         log.info("Tokenizing.")
         writer = CorpusWriter(folder, tokenizer)
         documents = writer.add(read_passages(train, settings, readings))
-        require(len(documents) or not train, f"{_named(train)} no text.")
+        _require_text(len(documents) or not train, train)
         if held:
             held_documents = writer.add(read_passages(held, settings, readings))
-            require(len(held_documents), f"{_named(held)} no text.")
+            _require_text(len(held_documents), held)
         else:
             documents, held_documents = hold_out(writer.split(documents))
         manifest = writer.finish(documents, held_documents)
@@ -91,16 +89,19 @@ def build_corpus(
         )
         tokenizer.save(folder)
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "origin": origin, **manifest})
-    return Corpus(out)
+    corpus = Corpus(out)
+    _describe(corpus)
+    return corpus
 
 
-def _named(sources: list[Source]) -> str:
-    return f"{sources[0].name} holds" if len(sources) == 1 else f"{sources[0].name} and the other files hold"
+def _require_text(found: object, sources: list[Source]) -> None:
+    if not found:
+        raise UsageError(f"{sources[0].name} holds no text{', nor do the other files' * (len(sources) > 1)}.")
 
 
 def _train_vocabulary(sources: list[Source], settings: PrepareSettings) -> Tokenizer:
     log.info("Training a vocabulary.")
-    require(any(read_passages(sources, settings, Counter())), f"{_named(sources)} no text.")
+    _require_text(any(read_passages(sources, settings, Counter())), sources)
     texts = filter(None, read_passages(sources, settings, Counter()))
     tokenizer = train_tokenizer(texts, settings.vocab_size or DEFAULT_VOCAB_SIZE, cased=settings.cased)
     if len(tokenizer) < (settings.vocab_size or 0):
@@ -120,17 +121,18 @@ def _local_stand_in(folder: Path) -> Iterator[Path]:
             each.copy(folder / each.name)
 
 
-def describe_corpus(corpus: Corpus) -> None:
+def _describe(corpus: Corpus) -> None:
     summary = corpus.summary
     for reading, files in summary["readings"].items():
         log.info("Read %d file%s as: %s.", files, "s" * (files > 1), READINGS[reading])
+    lines = [
+        "Training: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens.",
+        "Held out: {valid_documents:,} documents, {valid_tokens:,} tokens.",
+        "Vocabulary: {vocab_size:,} tokens; {unknown_rate:.3%} of the text's are [UNK].",
+    ]
+    log.info("\n".join(lines if summary["documents"] else lines[1:]).format_map(summary))
     log.info(
-        "Training: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens.".format_map(summary)
+        "It begins: %s", " ".join(corpus.tokenizer.vocabulary[each] for each in corpus.train.tokens[:30])
     )
-    log.info("Held out: {valid_documents:,} documents, {valid_tokens:,} tokens.".format_map(summary))
-    log.info(
-        "Vocabulary: {vocab_size:,} tokens; {unknown_rate:.3%} of the text is unknown.".format_map(summary)
-    )
-    log.info(
-        "It begins: %s", " ".join(corpus.tokenizer.vocabulary[each] for each in corpus.train.document(0)[:30])
-    )
+    if summary["unknown_rate"] > 0.01:
+        log.warning("each [UNK] is a lost word: one with an unknown character, or of over 100 characters.")

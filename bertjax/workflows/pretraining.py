@@ -6,25 +6,22 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from etils.epath import Path
 
 from bertjax import runs, runtime
 from bertjax.bert import Bert, load
-from bertjax.config import PrepareSettings, PretrainSettings
-from bertjax.data.corpus import Corpus, is_corpus
+from bertjax.config import PretrainSettings
 from bertjax.data.rows import Rows
-from bertjax.data.sources import Sources, as_list, find_sources
+from bertjax.data.sources import Sources
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.activations import activation_name
 from bertjax.model.heads import Network, abstract_network, random_weights
-from bertjax.presets import Recipe, make_cadence, make_recipe
+from bertjax.presets import Recipe, held_out_sample, make_cadence, make_recipe
 from bertjax.tasks.pretraining import SCORES, Pretraining, heads_for, held_out_rows, objective_of
 from bertjax.training.fit import fit
 from bertjax.training.loop import Trainer
 from bertjax.weights import Weights, weights_of, with_weights
-from bertjax.workflows.preparation import build_corpus, describe_corpus
-from bertjax.workflows.setup import choose_layout, require_same_vocabulary
+from bertjax.workflows.common import choose_layout, open_corpus
 
 
 def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = None, **settings: Any) -> Bert:
@@ -43,10 +40,8 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
     objective = chosen.objective or (objective_of(start.network) if start else "mlm+nsp")
     recipe = make_recipe(chosen, objective, start.config if start else None)
 
-    text = _open_corpus(as_list(corpus), folder, start)
-    if start:
-        require_same_vocabulary(text, start.tokenizer, init)
-    else:
+    text = open_corpus(corpus, folder, init, start.tokenizer if start else None)
+    if start is None:
         recipe = replace(recipe, model=replace(recipe.model, vocab_size=len(text.tokenizer)))
     rows = Rows(text.train, text.tokenizer, recipe.rows)
     layout = choose_layout(recipe.model, rows, recipe.batch_size, chosen.accumulate)
@@ -55,12 +50,11 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
         folder, recipe, heads, text.tokenizer, text.fingerprint, _fingerprint(start) if start else None
     )
 
-    task = Pretraining(
-        rows, held_out_rows(text, objective, chosen.seq_len), recipe.batch_size, chosen.eval_rows
-    )
-    network = abstract_network(recipe.model, heads, runtime.matmul_type(chosen.precision))
+    held_out = held_out_rows(text, objective, chosen.seq_len)
+    task = Pretraining(rows, held_out, recipe.batch_size, *held_out_sample(chosen, recipe.batch_size))
+    network = abstract_network(recipe.model, heads, dtype=runtime.matmul_type(chosen.precision))
     trainer = Trainer(network, task, layout)
-    _announce(Bert(network, text.tokenizer), recipe, rows, layout.passes)
+    _announce(Bert(network, text.tokenizer), recipe, task, layout.passes)
     weights, result = fit(
         trainer,
         lambda: _initial_weights(network, chosen.seed, start),
@@ -72,16 +66,6 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
     bert = Bert(with_weights(abstract_network(recipe.model, heads), weights), text.tokenizer, chosen.seq_len)
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
-
-
-def _open_corpus(names: list[PathLike], folder: Path, start: Bert | None) -> Corpus:
-    if len(names) == 1 and is_corpus(names[0]):
-        return Corpus(names[0])
-    defaults = PrepareSettings()
-    sources = find_sources(names, defaults.encoding, exclude=[folder])
-    corpus = build_corpus(sources, [], folder / runs.CORPUS, start.tokenizer if start else None, defaults)
-    describe_corpus(corpus)
-    return corpus
 
 
 def _fingerprint(bert: Bert) -> str:
@@ -103,7 +87,8 @@ def _initial_weights(network: Network, seed: int, start: Bert | None) -> Weights
     return {name: jnp.array(known.get(name, array)) for name, array in weights.items()}
 
 
-def _announce(bert: Bert, recipe: Recipe, rows: Rows, passes: int) -> None:
+def _announce(bert: Bert, recipe: Recipe, task: Pretraining, passes: int) -> None:
+    rows = task.train
     optimizer, precision = recipe.optimizer, jnp.dtype(bert.network.encoder.dtype)
     log.info(
         "Devices: %s, %s%s.",
@@ -117,7 +102,8 @@ def _announce(bert: Bert, recipe: Recipe, rows: Rows, passes: int) -> None:
         f"{recipe.rows.seq_len} tokens ({optimizer.steps * recipe.batch_size / rows.per_epoch:,.2f} epochs), "
         f"peak rate {optimizer.lr:g} after {optimizer.warmup_steps:,} steps."
     )
-    if rows.planner.pairs and rows.planner.dominated:
-        log.info(
-            "The corpus is mostly or wholly one document, so random next sentences come from far away in it."
-        )
+    for part, each in ("training", rows), ("held-out", task.valid):
+        if each.planner.pairs and each.planner.dominated:
+            log.info(
+                "The %s text is mostly one document, so random sentences come from far away in it.", part
+            )

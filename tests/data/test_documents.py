@@ -112,8 +112,9 @@ def test_japanese_sentences_are_split(read):
         ("a.gz", gzip.compress(toy_text().encode(), mtime=0)[:-200], "a.gz is damaged"),
         ("a.gz", b"plain text", "a.gz is damaged"),
         ("a.jsonl", b'{"text": "Hello."}', "a.jsonl is not plain text"),
+        ("wiki_00", b'{"id": "1", "text": "Hello."}', "wiki_00 holds JSON"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_unreadable_input_is_named_and_leaves_nothing(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from bertjax.tasks.pretraining import Pretraining
 from bertjax.training.loop import Trainer
 from bertjax.training.metrics import read_records
 from bertjax.training.sharding import Layout, all_devices, passes_needed
+from bertjax.training.step import State, train_step
 from bertjax.weights import weights_of
 from tests.helpers import TINY_HUB_MODEL, assert_trees_close, sequences
 from tests.training.gradients import gradients_of, packed_rows, small_network
@@ -66,12 +68,27 @@ def test_eight_devices_give_the_loss_and_gradients_of_one_even_with_dropout(tmp_
     assert_trees_close(on_eight, gradients_of(small_network(), packed_rows().batch(range(13))), 2e-5)
 
 
-def test_bfloat16_gives_nearly_the_gradients_of_float32():
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_bfloat16_gives_nearly_the_gradients_of_float32(monkeypatch, backend):
+    if backend == "gpu":  # Accelerators' form of the product runs anywhere.
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
     batch = packed_rows().batch(range(13))
     rough, exact = gradients_of(small_network("bfloat16"), batch), gradients_of(small_network(), batch)
     errors = {name: np.linalg.norm(rough[name] - exact[name]) / np.linalg.norm(exact[name]) for name in exact}
     # A key's bias shifts all of a query's scores alike, so its gradient is zero but for rounding.
     assert 0 < max(error for name, error in errors.items() if not name.endswith("key.bias")) < 0.05
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_whole_step_lowers_for_accelerators(monkeypatch, platform):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    network, optimizer = small_network("bfloat16"), bj.make_optimizer(bj.OptimizerConfig())
+    state = State(weights_of(network), jax.eval_shape(optimizer.init, weights_of(network)))
+    batch = Layout(all_devices(), 2).shard(packed_rows().batch(range(8)))
+    step = jax.jit(partial(train_step, network, Pretraining.measure, optimizer))
+    program = step.trace(state, batch, 0, 0).lower(lowering_platforms=(platform,)).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert sum("xbf16>" in each for each in products) > 0.9 * len(products)
 
 
 def test_a_batch_without_targets_gives_zeros_not_nan():

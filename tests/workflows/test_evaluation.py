@@ -36,6 +36,12 @@ def test_a_run_scores_as_it_did_when_it_ended(run, corpus):
     assert bj.evaluate(run, corpus)["mlm_loss"] == pytest.approx(read_records(run)[-1]["mlm_loss"], abs=1e-3)
 
 
+def test_raw_text_scores_as_it_does_when_prepared(run, toy_file, tmp_path):
+    (tmp_path / "other.txt").write_text("bada bale.")
+    corpus = bj.prepare(tmp_path / "other.txt", valid=toy_file, tokenizer=run, out=tmp_path / "corpus")
+    assert bj.evaluate(run, toy_file) == bj.evaluate(run, corpus)
+
+
 def test_a_hub_model_scores_well_on_real_raw_text(hub, real_data):
     scores = bj.evaluate(hub(TINY_HUB_MODEL), real_data / "pretrain/en-wikipedia/valid", eval_rows=256)
     # Word frequency alone gives a loss above 7. A flipped label would put NSP far below a half.

@@ -26,6 +26,22 @@ def test_the_end_of_a_single_document_is_held_out(toy_file, tmp_path, messages):
     assert "one document" in messages()
 
 
+@pytest.mark.parametrize("books", [1, 4])
+def test_a_scrap_beside_books_is_not_all_that_is_held_out(tmp_path, books):
+    for book in range(books):
+        (tmp_path / f"{book}.txt").write_text(toy_text(seed=book))
+    (tmp_path / "README.txt").write_text("Some books.")
+    corpus = bj.prepare(tmp_path, out=tmp_path / "out", documents="file")
+    assert corpus.summary["valid_tokens"] > 200
+    assert corpus.summary["tokens"] + corpus.summary["valid_tokens"] == len(corpus.train.tokens)
+
+
+def test_a_glob_does_not_take_in_the_output(toy_file, tmp_path):
+    shutil.copy(toy_file, tmp_path)
+    first, second = (bj.prepare(f"{tmp_path}/**/*.*", out=tmp_path / "out") for _ in range(2))
+    assert first.fingerprint == second.fingerprint
+
+
 def test_folders_and_globs_give_each_file_once_and_held_out_files_are_not_trained_on(tmp_path, messages):
     (tmp_path / "deep").mkdir()
     for name in "b.txt", "a.txt", "deep/c.md", "deep/valid.txt":

@@ -33,7 +33,7 @@ def test_a_language_in_which_neighbours_fix_each_word_is_learnt(tmp_path):
     corpus = bj.prepare(tmp_path / "cycles.txt", out=tmp_path / "corpus", documents="line")
     shape = {"layers": 2, "width": 64, "seq_len": 16, "dropout": 0}
     bert = bj.pretrain(
-        corpus, out=tmp_path / "run", objective="mlm", activation="leaky_relu", steps=1000, **shape
+        corpus, out=tmp_path / "run", objective="mlm", activation="leaky_relu", steps=2000, **shape
     )
     assert bert.summary["mlm_loss"] < 0.05 and bert.summary["mlm_accuracy"] > 0.97
     assert bert.summary["nsp_accuracy"] is None
@@ -183,8 +183,20 @@ def test_a_users_function_is_stored_by_name(corpus, tmp_path):
 
     bert = bj.pretrain(corpus, out=tmp_path, activation=cubed, **SMALL_RUN | {"steps": 1})
     assert bert.network.encoder.activation is bj.load(tmp_path).network.encoder.activation is cubed
+    before = bj.evaluate(bert, corpus)
+    bj.register_activation("cubed", lambda x: 50 * x)
+    assert bj.evaluate(bert, corpus) == before
+    with pytest.raises(bj.UsageError, match="another function"):
+        bj.load(tmp_path)
     with command("fill-mask", tmp_path, "[MASK]") as process:
         assert "register_activation('cubed'" in process.communicate()[1]
+
+
+@pytest.mark.parametrize("documents", ["file", "line"])
+def test_one_document_or_one_sentence_documents_train(toy_file, tmp_path, messages, documents):
+    corpus = bj.prepare(toy_file, out=tmp_path / "corpus", documents=documents)
+    assert bj.pretrain(corpus, out=tmp_path / "run", **SMALL_RUN).summary["nsp_loss"] < 0.75
+    assert ("from far away" in messages()) == (documents == "file")
 
 
 def test_tensorboard_reads_what_the_json_lines_hold(run):
@@ -193,3 +205,14 @@ def test_tensorboard_reads_what_the_json_lines_hold(run):
         expected = [(each["step"], each[name]) for each in records if name in each]
         np.testing.assert_allclose([(each.step, each.value) for each in board.Scalars(name)], expected, 1e-6)
     assert records[-1]["step"] == 20
+
+
+def test_real_text_is_predicted_better_than_by_word_frequency(real_data, tmp_path):
+    wikipedia = real_data / "pretrain/en-wikipedia"
+    corpus = bj.prepare(
+        f"{wikipedia}/train/wiki_0[0-2].gz", valid=wikipedia / "valid", vocab_size=1024, out=tmp_path / "c"
+    )
+    counts = np.bincount(corpus.train.tokens[: corpus.summary["tokens"]], minlength=1024) + 1
+    by_frequency = -np.log(counts / counts.sum())[corpus.train.tokens[corpus.summary["tokens"] :]].mean()
+    bert = bj.pretrain(corpus, out=tmp_path / "run", steps=800, seq_len=32)
+    assert bert.summary["mlm_loss"] < by_frequency - 0.2
