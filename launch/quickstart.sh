@@ -11,8 +11,10 @@ use_environment "$extras"
 
 out=${OUT:-runs/quickstart}
 bertjax prepare demo: --vocab-size 2048 --out "$out/corpus"
+# Short rows and many masks take a new model past mere word frequency within minutes.
 bertjax pretrain "$out/corpus" --out "$out" \
-  --steps 3000 --seq-len 32 --batch-size 32 --objective mlm --dropout 0 --lr 2e-3 --log-every 200 "$@"
+  --steps 4000 --seq-len 16 --batch-size 64 --objective mlm --mask-rate 0.25 --dropout 0 --lr 2e-3 \
+  --log-every 250 "$@"
 bertjax fill-mask "$out" \
   "return true if the file [MASK] not exist." \
   "this method is [MASK] when the object is created." \
