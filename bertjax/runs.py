@@ -3,7 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-import jax
 import numpy as np
 from etils.epath import Path
 
@@ -16,6 +15,7 @@ from bertjax.model.heads import Network, abstract_network
 from bertjax.presets import Recipe
 from bertjax.tokenizer import Tokenizer
 from bertjax.training import checkpoint
+from bertjax.training.sharding import Layout, all_devices
 from bertjax.weights import weights_of, with_weights
 
 FORMAT_VERSION = 1
@@ -98,6 +98,7 @@ def load_run(folder: Path) -> tuple[Network, Tokenizer, int]:
     if step < steps:
         log.warning("%s is unfinished: these are its weights after step %d of %d.", folder, step, steps)
     network = abstract_network(ModelConfig(**manifest["model"]), manifest["head_names"])
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    weights = checkpoint.restore(folder, step, "weights", weights_of(network), here)
+    weights = checkpoint.restore(
+        folder, step, "weights", weights_of(network), Layout(all_devices()).replicated
+    )
     return with_weights(network, weights), tokenizer, manifest["rows"]["seq_len"]

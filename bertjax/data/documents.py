@@ -3,6 +3,7 @@
 import html
 import re
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
@@ -76,13 +77,15 @@ def split_sentences(passage: str) -> list[str]:
 def _lines(source: Source) -> Iterator[Line]:
     """Stripped lines. A run of blank ones comes as one, so that it cannot change how a file is read."""
     with source.open() as stream:
-        carried, blank = "", True
+        carried, blank, pieces = "", True, 0
         while text := carried + stream.readline(PASSAGE_CHARACTERS - len(carried)):
-            if "\0" in text:  # As in UTF-16 or a binary file, either of which can pass for UTF-8.
-                raise source.undecodable()
+            # UTF-16 and binary files can pass for UTF-8, but they show a NUL at once. Later ones are noise.
+            if (pieces := pieces + 1) <= 2 and "\0" in text:
+                raise source.undecodable(": it has NUL bytes at its start")
             whole = len(text) < PASSAGE_CHARACTERS or text.endswith("\n")
             cut = len(text) if whole else text.rfind(" ") + 1 or len(text)
-            text, carried = text[:cut].replace("\ufeff", "").strip(), text[cut:]
+            text, carried = text[:cut].replace("\ufeff", "").replace("\0", ""), text[cut:]
+            text = unicodedata.normalize("NFC", text).strip()
             if text or not blank:
                 yield Line(text, whole)
             blank = whole and not text

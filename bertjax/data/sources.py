@@ -69,10 +69,10 @@ class Source:
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UsageError(f"{self.name} is damaged or unreadable: {error}.") from None
 
-    def undecodable(self) -> UsageError:
+    def undecodable(self, sign: str = "") -> UsageError:
         return UsageError(
-            f"{self.name} is not {self.encoding} text. If it is text, give prepare its --encoding "
-            "(such as utf-16, cp1252 or shift_jis)."
+            f"{self.name} is not {self.encoding} text{sign}. If it is text, give prepare its "
+            "--encoding (such as utf-16, cp1252 or shift_jis)."
         )
 
 

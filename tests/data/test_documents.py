@@ -3,6 +3,7 @@ import gzip
 import lzma
 import textwrap
 import tracemalloc
+import unicodedata
 
 import pytest
 
@@ -93,6 +94,11 @@ def test_how_a_file_was_saved_changes_nothing(read, text):
     for suffix, module in ("gz", gzip), ("GZ", gzip), ("bz2", bz2), ("xz", lzma):
         assert read(module.compress(text.encode()), f"text.{suffix}") == clean
     assert read(text.encode("utf-16"), encoding="utf-16") == clean
+
+
+def test_decomposed_accents_and_a_stray_nul_change_nothing(read):
+    text = LAYOUT + "Un café, が, 한."
+    assert read(unicodedata.normalize("NFD", text)) == read(text.replace("dog", "d\0og")) == read(text)
 
 
 def test_japanese_sentences_are_split(read):
