@@ -37,7 +37,6 @@ CONTENDERS = {
     "bertjax": "bertjax",
     "shipped": "transformers as shipped",
     "sparse": "transformers, masked logits only",
-    "compiled": "the same with torch.compile",
 }
 
 
@@ -140,7 +139,7 @@ def run_transformers(job):
         words, pairs = model.cls(output.last_hidden_state.flatten(0, 1)[masked], output.pooler_output)
         return F.cross_entropy(words, labels[masked]) + F.cross_entropy(pairs, is_random)
 
-    loss = {"shipped": shipped, "sparse": sparse}.get(job["contender"]) or torch.compile(sparse)
+    loss = shipped if job["contender"] == "shipped" else sparse
     batches = [tensors(step) for step in range(WARM_UP_STEPS)]
 
     def steps():
@@ -254,12 +253,8 @@ def main():
         print("| --- " * 7 + "|")
         usual = ["tiny:32", "mini:32", "base:8"] if machine["cpu"] else ["mini:256", "base:256"]
         for size, batch in (case.split(":") for case in options.cases or usual):
-            compare(
-                job | {"size": size, "batch": int(batch)},
-                ["bertjax", *options.peers],
-                options.rounds,
-                machine,
-            )
+            case = job | {"size": size, "batch": int(batch)}
+            compare(case, ["bertjax", *options.peers], options.rounds)
 
 
 if __name__ == "__main__":
