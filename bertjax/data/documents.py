@@ -105,23 +105,25 @@ def _take_sample(lines: Iterator[Line]) -> list[Line]:
     return sample
 
 
-def _share_ending_sentences(lines: list[str]) -> float:
-    return sum(bool(_SENTENCE_END.search(line[-12:])) for line in lines) / len(lines)
+def _inner_lines(blocks: list[list[str]]) -> list[str]:
+    """All but each block's last line, which ends a sentence in any layout."""
+    return [line for block in blocks for line in block[:-1]]
+
+
+def _mostly_end_sentences(lines: list[str]) -> bool:
+    return sum(bool(_SENTENCE_END.search(line[-12:])) for line in lines) > len(lines) / 2
 
 
 def _is_bert_layout(blocks: list[list[str]]) -> bool:
     """Are blocks typically several lines that each end a sentence?"""
-    several = [block for block in blocks if len(block) > 1]
-    if not several or len(several) < len(blocks) / 2:
-        return False
-    # Each block's last line is left out: it ends a sentence in wrapped prose too.
-    return _share_ending_sentences([line for block in several for line in block[:-1]]) > 0.5
+    several = sum(len(block) > 1 for block in blocks)
+    return several >= len(blocks) / 2 and _mostly_end_sentences(_inner_lines(blocks))
 
 
 def _is_hard_wrapped(blocks: list[list[str]]) -> bool:
     """Do lines break at a margin rather than at the ends of sentences?"""
-    inner = [line for block in blocks for line in block[:-1]]
-    if not inner or _share_ending_sentences(inner) > 0.5:
+    inner = _inner_lines(blocks)
+    if not inner or _mostly_end_sentences(inner):
         return False
     lengths = sorted(map(len, inner))
     return statistics.median(lengths) > 0.75 * lengths[len(lengths) * 9 // 10]

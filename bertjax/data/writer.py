@@ -100,7 +100,7 @@ class CorpusWriter:
         return Split(tokens, np.memmap(self._folder / "sentences.bin", OFFSET, "r"), documents)
 
     def finish(self, train: np.ndarray, valid: np.ndarray) -> dict[str, Any]:
-        """Writes the splits and the tokenizer, and returns what the manifest says of them."""
+        """Writes the splits, and returns what the manifest says of the corpus."""
         self._append("train.bin", train.astype(OFFSET))
         self._append("valid.bin", valid.astype(OFFSET))
         files = sorted(self._folder.glob("*.bin"))

@@ -1,7 +1,7 @@
 """Checkpoints, written by orbax in the background. One counts only once it is whole."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,19 +41,15 @@ def restore(run: Path, step: int, part: str, like: Any, sharding: jax.sharding.S
         ) from error
 
 
-class Saver:
-    def __init__(self, manager: ocp.CheckpointManager) -> None:
-        self._manager = manager
-
-    def save(self, step: int, state: State) -> None:
-        """Returns once the arrays are copied; the files are written while training goes on."""
-        parts = {name: ocp.args.StandardSave(each) for name, each in state._asdict().items()}
-        self._manager.save(step, args=ocp.args.Composite(**parts), force=True)
-
-
 @contextmanager
-def saving(run: Path) -> Iterator[Saver]:
-    """Waits on the way out for the last checkpoint to be whole."""
+def saving(run: Path) -> Iterator[Callable[[int, State], None]]:
+    """Gives a function that saves a step. Waits on the way out for the last checkpoint to be whole."""
     options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(_checkpoints(run), options=options) as manager:
-        yield Saver(manager)
+
+        def save(step: int, state: State) -> None:
+            """Returns once the arrays are copied; the files are written while training goes on."""
+            parts = {name: ocp.args.StandardSave(each) for name, each in state._asdict().items()}
+            manager.save(step, args=ocp.args.Composite(**parts), force=True)
+
+        yield save

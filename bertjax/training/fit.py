@@ -42,11 +42,11 @@ def fit(
 
     scores: dict[str, float] = {}
     with (
-        checkpoint.saving(folder) as saver,
+        checkpoint.saving(folder) as save,
         closing(MetricsLog(folder, done)) as metrics,
         closing(Display(done, config.steps)) as display,
     ):
-        interval = _Interval(metrics.records[-1] if metrics.records else {})
+        interval = _Interval(metrics.resumed_from)
         for step in trainer.steps(state, optimizer, seed, range(done, config.steps)):
             state = step.state
             interval.add(step)
@@ -67,7 +67,7 @@ def fit(
                 log.info("step %d held out: %s", step.number, _describe(scores))
             metrics.write(record | {"lr": float(schedule(step.number - 1))} | (scores if scored else {}))
             if saved:
-                saver.save(step.number, state)
+                save(step.number, state)
             interval.restart_clock()
 
     speed = interval.tokens / interval.seconds if interval.seconds else None

@@ -22,9 +22,10 @@ def read_records(folder: Path) -> list[Record]:
 class MetricsLog:
     def __init__(self, folder: Path, step: int) -> None:
         """Drops the records after `step`, since those steps are about to be taken again."""
-        self.records = [each for each in read_records(folder) if each["step"] <= step]
+        kept = [each for each in read_records(folder) if each["step"] <= step]
+        self.resumed_from: Record = kept[-1] if kept else {}
         draft = folder / f".{FILE}"
-        draft.write_text("".join(json.dumps(each) + "\n" for each in self.records))
+        draft.write_text("".join(json.dumps(each) + "\n" for each in kept))
         draft.replace(folder / FILE)
         self._lines = (folder / FILE).open("a")
         # Not a SummaryWriter: those import PyTorch or TensorFlow wherever one is installed.
@@ -36,7 +37,6 @@ class MetricsLog:
         self._write_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, record: Record) -> None:
-        self.records.append(record)
         self._lines.write(json.dumps(record) + "\n")
         self._lines.flush()
         values = [{"tag": name, "simple_value": value} for name, value in record.items() if name != "step"]
