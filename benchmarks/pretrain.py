@@ -90,7 +90,9 @@ def run_bertjax(job):
     rows, model = load_rows(job), bj.model_config(job["size"], vocab_size=VOCAB_SIZE)
     network = abstract_network(model, ["mlm", "nsp"], dtype=runtime.matmul_type(job["precision"]))
     trainer = Trainer(
-        network, Pretraining(rows, rows, job["batch"]), choose_layout(model, rows, job["batch"])
+        network,
+        Pretraining(rows, rows, job["batch"]),
+        choose_layout(model, job["batch"], job["seq_len"], rows.predicted),
     )
     optimizer = bj.make_optimizer(bj.OptimizerConfig())
     steps = trainer.steps(trainer.start(random_weights(network, 0), optimizer), optimizer, 0, range(10**6))

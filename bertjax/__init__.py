@@ -9,6 +9,9 @@ __version__ = "0.1.0.dev0"
 _HOMES = {
     "prepare": "workflows.preparation",
     "pretrain": "workflows.pretraining",
+    "finetune": "workflows.finetuning",
+    "predict": "workflows.prediction",
+    "embed": "workflows.prediction",
     "evaluate": "workflows.evaluation",
     "load": "bert",
     "Bert": "bert",

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +12,15 @@ from flax import nnx
 
 from bertjax import hf, runs, runtime
 from bertjax.batch import Inputs
-from bertjax.config import ModelConfig, RowConfig
-from bertjax.errors import require
+from bertjax.config import ModelConfig, RowConfig, TaskConfig
+from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path
+from bertjax.inference import Predictor
 from bertjax.model.heads import Network
+from bertjax.settings import EmbedSettings, PredictSettings
+from bertjax.tasks.base import Prediction, TextTask
+from bertjax.tasks.catalog import task_for
+from bertjax.tasks.embedding import Embedding
 from bertjax.tokenizer import Tokenizer
 from bertjax.weights import weights_of, with_weights
 
@@ -25,10 +31,13 @@ Guess = dict[str, Any]
 class Bert:
     network: Network
     tokenizer: Tokenizer
+    task: TaskConfig | None = None
+    """What it was fine-tuned to do."""
     seq_len: int = RowConfig.seq_len
     """The row length at which it is scored unless told otherwise."""
     summary: dict[str, Any] = field(default_factory=dict)
-    """From `pretrain`: the final step, its held-out scores and the run's speed."""
+    """From `pretrain` or `finetune`: its step, its held-out scores and the run's speed."""
+    _predictors: dict[Any, Predictor] = field(default_factory=dict, init=False)
 
     @property
     def config(self) -> ModelConfig:
@@ -83,9 +92,61 @@ class Bert:
         ]
         return guesses if len(guesses) > 1 else guesses[0]
 
+    def predict(self, data: Any, **settings: Any) -> list[Prediction]:
+        """One dict for each input. `settings` are the fields of `PredictSettings`.
+
+        `data` is a list of texts, pairs or dicts, a data frame, a Hugging Face dataset or a file.
+        """
+        return list(self.predictions(data, **settings))
+
+    def predictions(self, data: Any, **settings: Any) -> Iterator[Prediction]:
+        """The same, as they are made."""
+        chosen = PredictSettings.given(settings)
+        if self.task is None:
+            raise UsageError(
+                "this model has not been fine-tuned, so it has nothing to predict. Use finetune first."
+            )
+        changes = {
+            "max_len": chosen.max_len or self.task.max_len,
+            "abstains": chosen.abstain or self.task.abstains,
+        }
+        found = self._run(task_for(self.task, self.tokenizer, **changes), data, chosen)
+        return ({k: v for k, v in each.items() if chosen.all_scores or k != "scores"} for each in found)
+
+    def embed(self, data: Any, **settings: Any) -> np.ndarray | list[np.ndarray]:
+        """[texts, width] or, with `pooling="tokens"`, a [tokens, width] array for each text.
+
+        `data` is as for `predict`. `settings` are the fields of `EmbedSettings`.
+        """
+        chosen = EmbedSettings.given(settings)
+        vectors = [each["vectors"].copy() for each in self.embeddings(data, **settings)]
+        empty = np.empty((0, self.config.width * len(chosen.layers)), np.float32)
+        return vectors if chosen.pooling == "tokens" else np.concatenate([empty, *vectors])
+
+    def embeddings(self, data: Any, **settings: Any) -> Iterator[Prediction]:
+        """Each text's `vectors` as they are made, and its `tokens` if each has one."""
+        chosen = EmbedSettings.given(settings)
+        reading = TaskConfig("classify", chosen.max_len or self.config.max_positions)
+        layers = self.config.layer_numbers(chosen.layers)
+        return self._run(
+            Embedding(reading, self.tokenizer, chosen.pooling, layers, chosen.normalize), data, chosen
+        )
+
+    def _run(
+        self, task: TextTask, data: Any, chosen: PredictSettings | EmbedSettings
+    ) -> Iterator[Prediction]:
+        if isinstance(data, str) and " " in data and not os.path.lexists(data[:255]) and "/" not in data:
+            raise UsageError(
+                f"there is no file {data!r:.60}. Give texts in a list, even if there is only one."
+            )
+        kind = task, chosen.precision, chosen.batch_size
+        if kind not in self._predictors:
+            self._predictors[kind] = Predictor(self.network, task, chosen.precision, chosen.batch_size)
+        return self._predictors[kind].predict(weights_of(self.network), task.read(data, chosen))
+
     def export_hf(self, out: PathLike) -> None:
         """Write a new folder that transformers loads: safetensors, config and tokenizer."""
-        hf.export(self.network, self.tokenizer, as_path(out))
+        hf.export(self.network, self.tokenizer, self.task, as_path(out))
 
 
 @nnx.jit
@@ -95,11 +156,11 @@ def _probabilities(network: Network, inputs: Inputs, columns: jax.Array) -> jax.
 
 def load(model: PathLike | Bert) -> Bert:
     """From a run folder, a Hugging Face folder or a Hub name."""
+    runtime.set_up()
     if isinstance(model, Bert):
         return model
-    runtime.set_up()
     if runs.is_run(as_path(model)):
         return Bert(*runs.load_run(as_path(model)))
-    network, tokenizer = hf.load(os.fspath(model))
+    network, tokenizer, task = hf.load(os.fspath(model))
     network = with_weights(network, jax.device_put(weights_of(network)))
-    return Bert(network, tokenizer, min(RowConfig.seq_len, network.encoder.config.max_positions))
+    return Bert(network, tokenizer, task, min(RowConfig.seq_len, network.encoder.config.max_positions))

@@ -1,6 +1,7 @@
 """The command line: flags in, a workflow called, the result printed."""
 
 import json as json_module
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -9,14 +10,26 @@ from typing import Annotated, Any
 import tyro
 
 import bertjax as bj
-from bertjax.config import EvaluateSettings, PrepareSettings, PretrainSettings
+from bertjax.config import TaskName
 from bertjax.errors import UsageError
+from bertjax.settings import (
+    EmbedSettings,
+    EvaluateSettings,
+    FinetuneSettings,
+    PredictSettings,
+    PrepareSettings,
+    PretrainSettings,
+)
 
 _FLAT = tyro.conf.arg(name="")
 Json = Annotated[bool, tyro.conf.arg(help="Print the result as one JSON object.")]
 Model = Annotated[
     str, tyro.conf.arg(metavar="MODEL", help="A run folder, a Hugging Face folder or a Hub name.")
 ]
+File = Annotated[
+    str, tyro.conf.arg(metavar="FILE", help="One text a line, or a table like those for finetune.")
+]
+_LINE_BREAKS = {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}
 
 
 def _show(result: dict[str, Any], json: bool) -> None:
@@ -74,6 +87,30 @@ def pretrain(
     _show(bj.pretrain(corpus, out=out, init=init, **asdict(settings)).summary, json)
 
 
+def finetune(
+    model: Model,
+    /,
+    *,
+    task: TaskName,
+    train: Annotated[list[str], tyro.conf.arg(metavar="FILE...")],
+    dev: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FILE...")] = (),
+    out: str,
+    settings: Annotated[FinetuneSettings, _FLAT],
+    json: Json = False,
+) -> None:
+    """Fine-tune a model on labelled examples. The same command again resumes it.
+
+    Args:
+        task: A kind of task, or a GLUE task by name.
+        train: CSV, TSV, JSON, JSON Lines, Parquet or CoNLL files, or a folder or glob of them.
+        dev: Examples that choose the best epoch. Default: a tenth of --train is held out.
+        out: The run's folder.
+    """
+    _show(
+        bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **asdict(settings)).summary, json
+    )
+
+
 def evaluate(
     model: Model,
     data: Annotated[list[str], tyro.conf.arg(metavar="DATA")],
@@ -82,12 +119,32 @@ def evaluate(
     settings: Annotated[EvaluateSettings, _FLAT],
     json: Json = False,
 ) -> None:
-    """Score a pretrained model on held-out text.
+    """Score a pretrained model on held-out text, or a fine-tuned one on labelled examples.
 
     Args:
-        data: A corpus, whose held-out part is scored, or sources to score.
+        data: A corpus, whose held-out part is scored, raw text, or labelled files.
     """
     _show(bj.evaluate(model, data, **asdict(settings)), json)
+
+
+def predict(model: Model, file: File, /, *, settings: Annotated[PredictSettings, _FLAT]) -> None:
+    """Print a fine-tuned model's predictions as JSON Lines, one for each input, in order."""
+    for each in bj.predict(model, file, **asdict(settings)):
+        # Other scripts stay legible. The three escaped here would end a line for some readers.
+        line = json_module.dumps(each, ensure_ascii=False).translate(_LINE_BREAKS)
+        sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
+    sys.stdout.flush()
+
+
+def embed(
+    model: Model, file: File, /, *, out: str, settings: Annotated[EmbedSettings, _FLAT], json: Json = False
+) -> None:
+    """Write a vector for each text, in order.
+
+    Args:
+        out: The .npy file to create.
+    """
+    _show(bj.embed(model, file, out=out, **asdict(settings)), json)
 
 
 def fill_mask(
@@ -133,15 +190,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if list(arguments) == ["--version"]:
         print(f"bertjax {bj.__version__}")
         return
-    commands = prepare, pretrain, evaluate, fill_mask, export
+    commands = prepare, pretrain, finetune, evaluate, predict, embed, fill_mask, export
     try:
         tyro.extras.subcommand_cli_from_dict(
             {each.__name__.replace("_", "-"): each for each in commands},
             prog="bertjax",
-            description="From raw text to a pretrained BERT, on JAX.",
+            description="From raw text to a pretrained and fine-tuned BERT, on JAX.",
             args=arguments,
             config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
         )
+    except BrokenPipeError:  # As when `head` has read enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (UsageError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

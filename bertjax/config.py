@@ -1,6 +1,5 @@
-"""Settings: frozen, checked once when built. The command line's flags are derived from them."""
+"""What a model, its data and its optimizer are: frozen, checked once when built, and stored with a run."""
 
-import codecs
 import difflib
 import math
 from dataclasses import dataclass, fields
@@ -12,6 +11,8 @@ from bertjax.errors import UsageError, require
 Size = Literal["tiny", "mini", "small", "medium", "base", "large"]
 Objective = Literal["mlm+nsp", "mlm", "ltr"]
 Precision = Literal["auto", "float32", "bfloat16"]
+Glue = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
+TaskName = Literal["classify", "regress", "choice", "squad", "ner", Glue]
 
 MIN_SEQ_LEN = 8
 MAX_SEQ_LEN = 16_384
@@ -26,8 +27,10 @@ def _fits(value: Any, kind: Any) -> bool:
     if origin in (Union, UnionType):
         return any(_fits(value, each) for each in arguments)
     if origin is tuple:
-        sized = isinstance(value, tuple | list) and len(value) == len(arguments)
-        return sized and all(map(_fits, value, arguments))
+        if not isinstance(value, tuple | list):
+            return False
+        kinds = arguments[:1] * len(value) if ... in arguments else arguments
+        return len(value) == len(kinds) and all(map(_fits, value, kinds))
     if kind is float:
         return isinstance(value, int | float) and math.isfinite(value)
     return isinstance(value, kind)
@@ -38,7 +41,7 @@ def _describe(kind: Any) -> str:
     if origin is Literal:
         return f"one of {', '.join(arguments)}"
     if origin is tuple:
-        return f"{len(arguments)} numbers"
+        return f"a list, each {_describe(arguments[0])}" if ... in arguments else f"{len(arguments)} numbers"
     if origin is not None:
         return _describe(arguments[0])
     return {int: "a whole number", float: "a finite number", bool: "True or False", str: "a string"}[kind]
@@ -80,7 +83,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class ModelConfig(Settings):
-    """An encoder's shape. The defaults are BERT base."""
+    """A network's shape. The defaults are BERT base."""
 
     vocab_size: int = 30_522
     layers: int = 12
@@ -95,6 +98,12 @@ class ModelConfig(Settings):
     norm_epsilon: float = 1e-12
     causal: bool = False
     pooler: bool = True
+    outputs: int = 0
+    """Of the fine-tuning head."""
+    bilstm: bool = False
+    """A two-layer BiLSTM between the encoder and the fine-tuning head."""
+    features: tuple[int, ...] = ()
+    """If any, the encoder is frozen and the head reads these layers side by side. 0 is the embeddings."""
 
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
@@ -102,6 +111,15 @@ class ModelConfig(Settings):
         self._within("width heads ffn_width max_positions type_vocab_size", 1, 2**17)
         self._within("dropout attention_dropout", 0, 0.99)
         require(self.width % self.heads == 0, f"width {self.width} is not a multiple of heads {self.heads}.")
+
+    def layer_numbers(self, chosen: tuple[int, ...]) -> tuple[int, ...]:
+        """With those that count back from the last made positive."""
+        for each in chosen:
+            require(
+                -self.layers - 1 <= each <= self.layers,
+                f"there is no layer {each}. The model has 0 (the embeddings) to {self.layers}, or -1.",
+            )
+        return tuple(each % (self.layers + 1) for each in chosen)
 
 
 @dataclass(frozen=True)
@@ -138,6 +156,8 @@ class OptimizerConfig(Settings):
     clip_norm: float = 1.0
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-6
+    frozen: tuple[str, ...] = ()
+    """Weights whose names start with one of these stay as they are."""
 
     def _check(self) -> None:
         self._within("steps", 1, 2**31 - 1)
@@ -156,110 +176,35 @@ class Cadence(Settings):
 
 
 @dataclass(frozen=True)
-class EvaluateSettings(Settings):
-    seq_len: int | None = None
-    """Tokens in a row. Default: that of the model's run, or 128."""
-    batch_size: int = 32
-    """Rows at a time. It does not change the scores."""
-    eval_rows: int | None = None
-    """Score only this many rows, a fixed sample. Default: all."""
-    precision: Precision = "auto"
-    """Type of the matrix products. auto: bfloat16 where the hardware has it."""
+class TaskConfig(Settings):
+    """How a fine-tuned model reads its input, and what its outputs mean."""
+
+    name: TaskName
+    max_len: int
+    """Tokens in a sequence or a window."""
+    stride: int | None = None
+    """Tokens from one window's start to the next's."""
+    labels: tuple[str, ...] = ()
+    """Each output's class or tag."""
+    multi_label: bool = False
+    """Are the classes scored apart from each other? Only Hugging Face models come so."""
+    shift: float = 0.0
+    scale: float = 1.0
+    """A regression's value is `shift + scale x output`."""
+    pair: bool | None = None
+    """Does it read two texts? None: unknown."""
+    abstains: bool | None = None
+    """May it say that a question has no answer? None: unknown."""
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
+    choice_columns: tuple[str, ...] = ()
+    """These three are the columns that had to be named for training. Later files need not name them again."""
 
     def _check(self) -> None:
-        self._within("batch_size eval_rows", 1)
-        self._within("seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
+        self._within("max_len", MIN_SEQ_LEN, 2**17)
+        self._within("stride", 1)
 
-
-@dataclass(frozen=True)
-class PrepareSettings(Settings):
-    vocab_size: int | None = None
-    """Size of the WordPiece vocabulary to train. Default: up to 30,522, as the text allows."""
-    cased: bool = False
-    """Keep letter case in a trained vocabulary."""
-    encoding: str = "utf-8"
-    """The encoding of the source files."""
-    format: Literal["auto", "text", "wikiextractor"] = "auto"
-    """How to read each file. auto: WikiExtractor if it starts with <doc, otherwise text."""
-    documents: Literal["file", "block", "line"] | None = None
-    """What a document is in a text file. Default: a block in the original BERT layout, else the file."""
-
-    def _check(self) -> None:
-        self._within("vocab_size", 1, MAX_VOCAB_SIZE)
-        try:
-            codecs.encode("", self.encoding).decode(self.encoding)
-        except (LookupError, TypeError, AttributeError):
-            raise UsageError(f"unknown encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from None
-
-
-@dataclass(frozen=True)
-class PretrainSettings(Settings):
-    """What a user may say about a run. `presets` fills in whatever is None."""
-
-    size: Size | None = None
-    """The model's shape. Default: tiny, or the shape of --init."""
-    recipe: Literal["paper"] = "paper"
-    """How to train."""
-    activation: str | None = None
-    """gelu (default), gelu_tanh, relu, leaky_relu, leaky_relu:SLOPE, tanh, sigmoid or silu."""
-    objective: Objective | None = None
-    """Masked words with next-sentence pairs (default), masked words alone, or left to right."""
-    steps: int = 10_000
-    """Length of the run."""
-    seq_len: int = 128
-    """Tokens in a row."""
-    batch_size: int | None = None
-    """Packed rows in a step, over all devices. Default: 32 to 256, by the run's length."""
-    lr: float | None = None
-    """Peak learning rate. Default: by the model's shape and the run's length."""
-    seed: int = 0
-    """Decides initial weights, data order, masks and dropout."""
-
-    layers: int | None = None
-    """Replaces the size's number of layers."""
-    width: int | None = None
-    """Replaces the size's hidden width."""
-    heads: int | None = None
-    """Attention heads. Default: width / 64."""
-    ffn_width: int | None = None
-    """Feed-forward width. Default: 4 x width."""
-    dropout: float | None = None
-    """Default: 0.1, or that of --init."""
-    attention_dropout: float | None = None
-    """Dropout on attention probabilities. Default: as --dropout."""
-
-    mask_rate: float = RowConfig.mask_rate
-    """Share of each sequence's tokens that are predicted."""
-    mask_mix: tuple[float, float, float] = RowConfig.mask_mix
-    """Shares of those that become [MASK], stay the same, and become a random token."""
-    whole_word: bool = False
-    """Mask all the pieces of a word together."""
-
-    warmup_steps: int | None = None
-    """Default: a tenth of the run, at most 10,000."""
-    weight_decay: float = OptimizerConfig.weight_decay
-    """Decoupled decay (AdamW), on all but biases and LayerNorm."""
-    l2: float = OptimizerConfig.l2
-    """Coupled L2 penalty on the same weights: l2 x weight is added to the gradient."""
-    clip_norm: float = OptimizerConfig.clip_norm
-    """Limit on the gradient's global norm. 0 turns clipping off."""
-
-    precision: Precision = "auto"
-    """Type of the matrix products. auto: bfloat16 where the hardware has it."""
-    accumulate: int | None = None
-    """Passes in which a step's rows go through the devices. Default: as many as memory needs."""
-    save_every: int | None = None
-    """Steps between checkpoints. Default: a tenth of the run, between 100 and 1,000."""
-    eval_every: int | None = None
-    """Steps between held-out scores. Default: a tenth of the run, between 500 and 10,000."""
-    eval_rows: int | None = None
-    """Most held-out rows to score. Default: 1,024, and at the end up to a tenth of those trained on."""
-    log_every: int | None = None
-    """Steps between lines of metrics. Default: a hundredth of the run, between 10 and 100."""
-
-    def _check(self) -> None:
-        self._within(
-            "steps accumulate save_every eval_every eval_rows log_every layers width heads ffn_width", 1
-        )
-        self._within("seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
-        self._within("batch_size", 1, MAX_STEP_TOKENS // self.seq_len)
+    @property
+    def kind(self) -> str:
+        """The general task of which a GLUE task is a case."""
+        return "regress" if self.name == "stsb" else "classify" if self.name in get_args(Glue) else self.name

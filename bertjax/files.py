@@ -6,7 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 from etils.epath import Path
 
@@ -73,6 +73,22 @@ def new_folder(folder: Path, manifest: str, allowed: Sequence[str] = ()) -> Iter
         staging.rmtree(missing_ok=True)
         if not existed and is_local(folder) and not any(folder.iterdir()):
             folder.rmdir()
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file that gets its name only once it is whole."""
+    refusal = f"{path} already exists, and bertjax overwrites nothing. Choose another --out."
+    require(not path.exists(), refusal)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.parent / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+    try:
+        with draft.open("wb") as file:
+            yield file
+        require(not path.exists(), refusal)
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def cache_folder() -> Path:

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ from flax import serialization, traverse_util
 from safetensors import SafetensorError, deserialize
 from safetensors import numpy as safetensors
 
-from bertjax.config import ModelConfig
+from bertjax.config import ModelConfig, TaskConfig
 from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, model_folder, new_folder, read_json, write_json
 from bertjax.messages import log
-from bertjax.model.heads import HEADS, Network, abstract_network
+from bertjax.model.heads import Network, abstract_network
 from bertjax.tokenizer import FILES as TOKENIZER_FILES
 from bertjax.tokenizer import Tokenizer
 from bertjax.weights import weights_of, with_weights
@@ -38,7 +39,19 @@ _MODULES = {  # ours: theirs, without the "bert." before the encoder's
     "heads.mlm.dense": "cls.predictions.transform.dense",
     "heads.mlm.norm": "cls.predictions.transform.LayerNorm",
     "heads.nsp.dense": "cls.seq_relationship",
+    "heads.sequence.dense": "classifier",
+    "heads.span.dense": "qa_outputs",
+    "heads.tag.dense": "classifier",
 }
+_TASKS = {  # our kind of task: their architecture, and our head
+    "classify": ("BertForSequenceClassification", "sequence"),
+    "regress": ("BertForSequenceClassification", "sequence"),
+    "choice": ("BertForMultipleChoice", "sequence"),
+    "squad": ("BertForQuestionAnswering", "span"),
+    "ner": ("BertForTokenClassification", "tag"),
+}
+_OWN_KEY = "bertjax_task"
+"""In config.json: what bertjax knows of a task that transformers has no place for."""
 _SETTINGS = {
     "vocab_size": "vocab_size",
     "layers": "num_hidden_layers",
@@ -81,39 +94,94 @@ def _oriented(name: str, array: Any) -> np.ndarray:
     return np.ascontiguousarray(np.asarray(array).T if name.endswith(".kernel") else array, np.float32)
 
 
-def export(network: Network, tokenizer: Tokenizer, folder: Path) -> None:
+def export(network: Network, tokenizer: Tokenizer, task: TaskConfig | None, folder: Path) -> None:
     config = network.encoder.config
-    require(
-        config.activation in _ACTIVATIONS,
-        f"transformers cannot express the activation {config.activation}, and another would change the "
-        f"model's outputs. These can be exported: {', '.join(_ACTIVATIONS)}.",
-    )
-    architecture = {
-        (): "BertModel",
-        ("mlm",): "BertLMHeadModel" if config.causal else "BertForMaskedLM",
-        ("nsp",): "BertForNextSentencePrediction",
-        ("mlm", "nsp"): "BertForPreTraining",
-    }[tuple(sorted(network.heads))]
+    _require_expressible(network)
     settings = {
         "model_type": "bert",
-        "architectures": [architecture],
+        "architectures": [_TASKS[task.kind][0] if task else _pretraining_architecture(network)],
         "hidden_act": _ACTIVATIONS[config.activation][0],
         "pad_token_id": tokenizer.special_id("pad"),
         **{theirs: getattr(config, ours) for ours, theirs in _SETTINGS.items()},
+        **(_task_settings(task) if task else {}),
     }
     prefix = "bert." if len(network.heads) else ""
     tensors = {
         prefix * name.startswith("encoder.") + _their_name(name): _oriented(name, array)
         for name, array in weights_of(network).items()
     }
+    if task and task.kind == "regress":
+        tensors["classifier.weight"] = tensors["classifier.weight"] * task.scale
+        tensors["classifier.bias"] = tensors["classifier.bias"] * task.scale + task.shift
     with new_folder(folder, "config.json") as staging:
         (staging / "model.safetensors").write_bytes(safetensors.save(tensors, {"format": "pt"}))
-        tokenizer.save(staging, model_max_length=config.max_positions)
+        tokenizer.save(staging, model_max_length=task.max_len if task else config.max_positions)
         write_json(staging / "config.json", settings)
 
 
-def load(model: PathLike) -> tuple[Network, Tokenizer]:
-    """The encoder, with whichever of the pooler and the pretraining heads the files hold."""
+def _require_expressible(network: Network) -> None:
+    config = network.encoder.config
+    require(
+        config.activation in _ACTIVATIONS,
+        f"transformers cannot express the activation {config.activation}, and another would change the "
+        f"model's outputs. These can be exported: {', '.join(_ACTIVATIONS)}.",
+    )
+    for present, part in [
+        (config.bilstm, "a BiLSTM"),
+        (config.features not in ((), (config.layers,)), "a head on other layers than the last"),
+        (config.causal and "sequence" in network.heads, "a head on a left-to-right model's last token"),
+    ]:
+        require(
+            not present, f"transformers' BERT cannot express {part}. Use this model with bertjax predict."
+        )
+
+
+def _pretraining_architecture(network: Network) -> str:
+    return {
+        (): "BertModel",
+        ("mlm",): "BertLMHeadModel" if network.encoder.config.causal else "BertForMaskedLM",
+        ("nsp",): "BertForNextSentencePrediction",
+        ("mlm", "nsp"): "BertForPreTraining",
+    }[tuple(sorted(network.heads))]
+
+
+def _task_settings(task: TaskConfig) -> dict[str, Any]:
+    elsewhere = "labels", "multi_label", "shift", "scale"
+    settings: dict[str, Any] = {_OWN_KEY: {k: v for k, v in asdict(task).items() if k not in elsewhere}}
+    labels = ("value",) if task.kind == "regress" else task.labels
+    if labels:
+        settings["id2label"] = dict(enumerate(labels))
+        settings["label2id"] = {label: number for number, label in enumerate(labels)}
+    if task.kind == "regress" or task.multi_label:
+        settings["problem_type"] = "multi_label_classification" if task.multi_label else "regression"
+    return settings
+
+
+def _task(
+    model: PathLike, settings: dict[str, Any], tensors: dict[str, np.ndarray]
+) -> tuple[TaskConfig | None, int]:
+    """What a fine-tuned model does, and how many outputs its head has."""
+    architectures = settings.get("architectures") or []
+    kind = next((kind for kind, (name, _) in _TASKS.items() if name in architectures), None)
+    # transformers reads a left-to-right model at [CLS], which has seen nothing.
+    if kind is None or (settings.get("is_decoder") and _TASKS[kind][1] == "sequence"):
+        return None, 0
+    bias = _their_name(f"heads.{_TASKS[kind][1]}.dense.bias")
+    require(bias in tensors, f"{model} lacks the weight {bias}.")
+    outputs, names = len(tensors[bias]), settings.get("id2label") or {}
+    kind = "regress" if kind == "classify" and outputs == 1 else kind
+    positions = settings.get("max_position_embeddings", ModelConfig.max_positions)
+    values = {"name": kind, "max_len": min(positions, 384) if kind == "squad" else positions}
+    if kind in ("classify", "ner"):
+        values["labels"] = [str(names.get(str(n), f"LABEL_{n}")) for n in range(outputs)]
+        values["multi_label"] = settings.get("problem_type") == "multi_label_classification"
+    # If transformers has since given the model another head, what bertjax wrote no longer applies.
+    own = settings.get(_OWN_KEY)
+    return TaskConfig.given(values | (own if own and TaskConfig.given(own).kind == kind else {})), outputs
+
+
+def load(model: PathLike) -> tuple[Network, Tokenizer, TaskConfig | None]:
+    """The encoder, with whichever of the pooler and the heads the files hold."""
     folder = model_folder(model, ["config.json", "model*.safetensors", *TOKENIZER_FILES])
     require((folder / "config.json").exists(), f"{model} is not a model: it has no run.json or config.json.")
     settings = read_json(folder / "config.json")
@@ -126,8 +194,10 @@ def load(model: PathLike) -> tuple[Network, Tokenizer]:
         prefixes = tuple(theirs + "." for ours, theirs in _MODULES.items() if ours.startswith(module))
         return any(name.startswith(prefixes) for name in tensors)
 
-    heads = [each for each in HEADS if holds(f"heads.{each}")]
-    network = abstract_network(_config(model, settings, holds("encoder.pooler") or "nsp" in heads), heads)
+    task, outputs = _task(model, settings, tensors)
+    heads = [_TASKS[task.kind][1]] if task else [each for each in ("mlm", "nsp") if holds(f"heads.{each}")]
+    pooler = holds("encoder.pooler") or "nsp" in heads or "sequence" in heads
+    network = abstract_network(_config(model, settings, pooler=pooler, outputs=outputs), heads)
     weights = {}
     for name, like in weights_of(network).items():
         theirs = _their_name(name)
@@ -145,7 +215,7 @@ def load(model: PathLike) -> tuple[Network, Tokenizer]:
     require(
         len(tokenizer) <= rows, f"{model} has {len(tokenizer):,} tokens but embeddings for only {rows:,}."
     )
-    return with_weights(network, weights), tokenizer
+    return with_weights(network, weights), tokenizer, task
 
 
 def _require_plain_bert(model: PathLike, settings: dict[str, Any]) -> None:
@@ -154,12 +224,12 @@ def _require_plain_bert(model: PathLike, settings: dict[str, Any]) -> None:
         require(found == plain, f"{model} has {name} {found}, and bertjax reads only {plain}.")
 
 
-def _config(model: PathLike, settings: dict[str, Any], pooler: bool) -> ModelConfig:
+def _config(model: PathLike, settings: dict[str, Any], **more: Any) -> ModelConfig:
     wanted = settings.get("hidden_act", "gelu")
     activation = next((ours for ours, names in _ACTIVATIONS.items() if wanted in names), None)
     require(activation, f"{model} uses the activation {wanted}, which bertjax does not have.")
     values = {ours: settings[theirs] for ours, theirs in _SETTINGS.items() if theirs in settings}
-    return ModelConfig.given(values | {"activation": activation, "pooler": pooler})
+    return ModelConfig.given(values | {"activation": activation} | more)
 
 
 def _read_tensors(model: PathLike, folder: Path) -> dict[str, np.ndarray]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from bertjax.config import Cadence, ModelConfig, Objective, OptimizerConfig, PretrainSettings, RowConfig
+from bertjax.config import Cadence, ModelConfig, Objective, OptimizerConfig, RowConfig, TaskConfig
 from bertjax.errors import require
+from bertjax.settings import FinetuneSettings, PretrainSettings
 
 SIZES = {  # layers, width
     "tiny": (2, 128),
@@ -51,10 +52,48 @@ def make_recipe(settings: PretrainSettings, objective: Objective, start: ModelCo
     return Recipe(model, rows, optimizer, batch_size)
 
 
+@dataclass(frozen=True)
+class FinetuneRecipe:
+    """The same for a fine-tuning run."""
+
+    model: ModelConfig
+    task: TaskConfig
+    optimizer: OptimizerConfig
+    batch_size: int
+    epochs: int
+    seed: int
+
+
+def finetune_model(settings: FinetuneSettings, start: ModelConfig, pooled: bool) -> ModelConfig:
+    """`pooled` says whether the task has one output for a whole sequence. `outputs` is left to set."""
+    features = start.layer_numbers(settings.features)
+    return replace(
+        start,
+        dropout=settings.dropout,
+        attention_dropout=settings.dropout,
+        pooler=pooled and not settings.bilstm and features in ((), (start.layers,)),
+        bilstm=settings.bilstm,
+        features=features,
+    )
+
+
+def finetune_optimizer(settings: FinetuneSettings, model: ModelConfig, steps: int) -> OptimizerConfig:
+    # Through the rates that suit the released models: 3e-4 for tiny, 3e-5 for base and 2e-5 for large.
+    rate = 1e-3 if model.features else float(f"{min(3e-4 * (128 / model.width) ** 1.3, 1e-3):.1g}")
+    frozen = ("encoder.embeddings.", "encoder.layers.") if model.features else ()
+    defaults = {"steps": steps, "lr": rate, "warmup_steps": steps // 10, "frozen": frozen}
+    return OptimizerConfig.given(defaults | _stated(settings, OptimizerConfig))
+
+
+def finetune_cadence(settings: FinetuneSettings, steps_per_epoch: int) -> Cadence:
+    log_every = settings.log_every or _log_every(steps_per_epoch * settings.epochs)
+    return Cadence(log_every, eval_every=steps_per_epoch, save_every=settings.save_every)
+
+
 def make_cadence(settings: PretrainSettings) -> Cadence:
     steps = settings.steps
     return Cadence(
-        log_every=settings.log_every or _clip(steps // 100, _clip(steps // 10, 1, 10), 100),
+        log_every=settings.log_every or _log_every(steps),
         eval_every=settings.eval_every or _clip(steps // 10, 500, 10_000),
         save_every=settings.save_every or _clip(steps // 10, 100, 1000),
     )
@@ -66,11 +105,15 @@ def held_out_sample(settings: PretrainSettings, batch_size: int) -> tuple[int, i
     return interim, settings.eval_rows or max(interim, settings.steps * batch_size // 10)
 
 
+def _log_every(steps: int) -> int:
+    return _clip(steps // 100, _clip(steps // 10, 1, 10), 100)
+
+
 def _clip(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
-def _stated(settings: PretrainSettings, config: type) -> dict[str, Any]:
+def _stated(settings: PretrainSettings | FinetuneSettings, config: type) -> dict[str, Any]:
     """The fields of `config` on which the user has spoken."""
     values = {field.name: getattr(settings, field.name, None) for field in fields(config)}
     return {name: value for name, value in values.items() if value is not None}
@@ -109,4 +152,4 @@ def _model(settings: PretrainSettings, objective: Objective, start: ModelConfig 
         objective != "mlm+nsp" or start.type_vocab_size > 1,
         "the --init model has one segment type, so it cannot take pairs. Use --objective mlm.",
     )
-    return replace(start, **changes)
+    return replace(start, **changes, outputs=0, bilstm=False, features=())

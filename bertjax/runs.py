@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from etils.epath import Path
 
-from bertjax.config import ModelConfig
+from bertjax.config import ModelConfig, RowConfig, TaskConfig
 from bertjax.errors import require
 from bertjax.files import new_folder, read_manifest, require_unused, write_json
 from bertjax.messages import log
 from bertjax.model.activations import sample_values
 from bertjax.model.heads import Network, abstract_network
-from bertjax.presets import Recipe
+from bertjax.presets import FinetuneRecipe, Recipe
 from bertjax.tokenizer import Tokenizer
 from bertjax.training import checkpoint
 from bertjax.training.sharding import Layout, all_devices
@@ -22,6 +22,12 @@ FORMAT_VERSION = 1
 MANIFEST = "run.json"
 CORPUS = "corpus"
 """Where a run that was given raw text keeps it, prepared."""
+_DATA = {
+    "corpus": "another corpus",
+    "train": "other --train data",
+    "dev": "other dev data",
+    "start": "another MODEL",
+}
 
 
 def is_run(folder: Path) -> bool:
@@ -34,10 +40,14 @@ def require_usable(folder: Path) -> None:
 
 
 def open_run(
-    folder: Path, recipe: Recipe, heads: tuple[str, ...], tokenizer: Tokenizer, corpus: str, init: str | None
+    folder: Path,
+    recipe: Recipe | FinetuneRecipe,
+    heads: tuple[str, ...],
+    tokenizer: Tokenizer,
+    **fingerprints: str | None,
 ) -> None:
-    """Creates the run, or checks that it is the one in `folder`. `corpus` and `init` are fingerprints."""
-    described = asdict(recipe) | {"corpus": corpus, "init": init}
+    """Creates the run, or checks that it is the one in `folder`, from the same data and initial weights."""
+    described = asdict(recipe) | fingerprints
     if not is_run(folder):
         activation = sample_values(recipe.model.activation)
         with new_folder(folder, MANIFEST, [CORPUS]) as staging:
@@ -50,11 +60,19 @@ def open_run(
             }
             write_json(staging / MANIFEST, header | described)
         return
-    before, now = _flat(_manifest(folder)), _flat(described)
+    manifest = _manifest(folder)
+    tuned = "task" in manifest
+    require(
+        tuned == ("task" in described),
+        f"{folder} holds a {'fine-tuning' if tuned else 'pretraining'} run. Choose another --out.",
+    )
+    before, now = _flat(manifest), _flat(described)
     changes = [
         _change(name, before.get(name), value) for name, value in now.items() if before.get(name) != value
     ]
-    keep = f", with --init {folder} to keep its weights" if checkpoint.latest_step(folder) else ""
+    keep = (
+        f", with --init {folder} to keep its weights" if checkpoint.latest_step(folder) and not tuned else ""
+    )
     require(not changes, f"{folder} was started with {'; '.join(changes)}. Use another --out{keep}.")
 
 
@@ -79,15 +97,15 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _change(name: str, before: Any, now: Any) -> str:
-    if name == "corpus":
-        return "another corpus"
+    if name in _DATA:
+        return _DATA[name]
     if name == "init":
         return "no --init" if before is None else "--init" if now is None else "another --init"
     return f"{name}={before}, not {now}"
 
 
-def load_run(folder: Path) -> tuple[Network, Tokenizer, int]:
-    """The network at the latest checkpoint, its tokenizer, and the row length that it trained on."""
+def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
+    """The network at the best checkpoint or else the latest, its tokenizer and task, and its row length."""
     manifest = _manifest(folder)
     tokenizer = Tokenizer.load(folder)
     require(
@@ -95,10 +113,13 @@ def load_run(folder: Path) -> tuple[Network, Tokenizer, int]:
     )
     step, steps = checkpoint.latest_step(folder), manifest["optimizer"]["steps"]
     require(step, f"{folder} has no checkpoint yet.")
-    if step < steps:
+    unfinished = step < steps
+    task = TaskConfig(**manifest["task"]) if "task" in manifest else None
+    step, _ = checkpoint.best_of(folder) or (step, None)
+    if unfinished:
         log.warning("%s is unfinished: these are its weights after step %d of %d.", folder, step, steps)
     network = abstract_network(ModelConfig(**manifest["model"]), manifest["head_names"])
     weights = checkpoint.restore(
         folder, step, "weights", weights_of(network), Layout(all_devices()).replicated
     )
-    return with_weights(network, weights), tokenizer, manifest["rows"]["seq_len"]
+    return with_weights(network, weights), tokenizer, task, RowConfig(**manifest.get("rows", {})).seq_len

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,8 @@ from bertjax.config import Precision
 from bertjax.files import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_reusing = threading.Lock()
+"""Held by the outermost `reusing_memory`, since scoring runs within training."""
 
 
 def describe_devices() -> str:
@@ -60,7 +63,7 @@ def reusing_memory() -> Iterator[None]:
     By default it hands so large a block back to the kernel, and a small model then spends a third of
     each step on page faults.
     """
-    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
+    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc" or not _reusing.acquire(False):
         yield
         return
     libc = ctypes.CDLL(None)
@@ -74,3 +77,4 @@ def reusing_memory() -> Iterator[None]:
         libc.mallopt(_M_MMAP_MAX, 65_536)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
         libc.malloc_trim(0)
+        _reusing.release()

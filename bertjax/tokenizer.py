@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import tokenizers
 from etils.epath import Path
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
@@ -35,6 +36,14 @@ class AddedToken(NamedTuple):
     special: bool = False
     normalized: bool = True
     single_word: bool = False
+
+
+class Located(NamedTuple):
+    ids: list[int]
+    offsets: np.ndarray
+    """[tokens, 2]: each token's first character, and the one after its last."""
+    words: list[int]
+    """The number of each token's word."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,13 @@ class Tokenizer:
         """Each text's ids, without [CLS] or [SEP]."""
         require(not isinstance(texts, str), "encode takes a list of texts.")
         return [each.ids for each in self.backend.encode_batch_fast(texts)]
+
+    def locate(self, texts: Sequence[str]) -> list[Located]:
+        """The same, with where each token is in its text."""
+        return [
+            Located(each.ids, np.array(each.offsets, np.int32).reshape(-1, 2), each.word_ids)
+            for each in self.backend.encode_batch(texts)
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(each) for each in ids])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import bertjax as bj
-from bertjax.config import PretrainSettings
 from bertjax.presets import SIZES, make_recipe
+from bertjax.settings import PretrainSettings
 
 
 def recipe(**settings):

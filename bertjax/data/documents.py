@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from bertjax.config import PrepareSettings
 from bertjax.data.sources import Source
 from bertjax.errors import require
+from bertjax.settings import PrepareSettings
 
 PASSAGE_CHARACTERS = 65_536
 _SAMPLE_CHARACTERS = 200_000

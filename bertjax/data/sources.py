@@ -23,6 +23,7 @@ from bertjax.files import PathLike, as_path, is_local
 from bertjax.messages import log
 
 Sources = PathLike | Iterable[PathLike]
+MAX_LINE = 2**24
 
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # Read as plain text, these would give a corpus of field names and markup.
@@ -54,6 +55,11 @@ class Source:
     documents: str | None = None
     """What a document is, where the source knows."""
 
+    @property
+    def suffix(self) -> str:
+        """In lower case, and not a compression's."""
+        return _suffix(self.name)
+
     def digest(self) -> str:
         with self.open_bytes() as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
@@ -69,10 +75,20 @@ class Source:
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UsageError(f"{self.name} is damaged or unreadable: {error}.") from None
 
+    def lines(self, limit: int = MAX_LINE) -> Iterator[str]:
+        """Without byte-order marks, which joining files leaves at the start of any line."""
+        with self.open() as text:
+            for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
+                if len(line) > limit:
+                    raise UsageError(f"{self.name}, line {number}: it has over {limit:,} characters.")
+                if number == 1 and "\0" in line:
+                    raise self.undecodable()
+                yield line.removeprefix("\ufeff")
+
     def undecodable(self, sign: str = "") -> UsageError:
         return UsageError(
-            f"{self.name} is not {self.encoding} text{sign}. If it is text, give prepare its "
-            "--encoding (such as utf-16, cp1252 or shift_jis)."
+            f"{self.name} is not {self.encoding} text{sign}. If it is text, give its "
+            "--encoding (such as utf-16, cp1252 or shift_jis). For pretraining, prepare takes it."
         )
 
 
@@ -82,7 +98,9 @@ def as_list(names: Sources) -> list[PathLike]:
     )
 
 
-def find_sources(names: Sources, encoding: str, *, exclude: Iterable[PathLike] = ()) -> list[Source]:
+def find_sources(
+    names: Sources, encoding: str, *, exclude: Iterable[PathLike] = (), tables: bool = False
+) -> list[Source]:
     """Every file that `names` stand for, once, in a fixed order, except those under `exclude`."""
     excluded = [_identity(as_path(each)) for each in exclude]
     sources = []
@@ -97,7 +115,7 @@ def find_sources(names: Sources, encoding: str, *, exclude: Iterable[PathLike] =
         require(files, f"{name} holds no text files.")
         for path in files:
             require(
-                _NOT_PLAIN_TEXT.isdisjoint(each.lower() for each in _suffixes(path)),
+                tables or _suffix(path.name) not in _NOT_PLAIN_TEXT,
                 f"{path} is not plain text or WikiExtractor output, which are what prepare reads.",
             )
             require(
@@ -113,9 +131,9 @@ def _identity(path: Path) -> str:
     return os.path.realpath(path) if is_local(path) else os.fspath(path)
 
 
-def _suffixes(path: Path) -> list[str]:
-    """The last suffix, and the one before it if the last is a compression's."""
-    return path.suffixes[-2:] if path.suffix.lower() in _DECOMPRESSORS else path.suffixes[-1:]
+def _suffix(name: str) -> str:
+    stem, last = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if last in _DECOMPRESSORS else last
 
 
 def _files(name: PathLike, excluded: list[str]) -> list[Path]:

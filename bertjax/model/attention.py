@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from bertjax.config import ModelConfig
 from bertjax.model.dropout import Noise, dropout
-from bertjax.model.layers import Dense, gather
+from bertjax.model.layers import Dense, same_sequence
 from bertjax.model.matmul import matmul
 
 
@@ -17,7 +17,7 @@ def visibility(
     sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows queries"], causal: bool
 ) -> Bool[Array, "rows queries length"]:
     """What each query may see. Padding sees padding, so that no softmax is over nothing."""
-    visible = gather(sequence_ids, columns)[:, :, None] == sequence_ids[:, None, :]
+    visible = same_sequence(sequence_ids, columns)
     return visible & (jnp.arange(sequence_ids.shape[1]) <= columns[:, :, None]) if causal else visible
 
 

@@ -1,49 +1,85 @@
 """Heads, and the network that joins them to an encoder."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int
 
 from bertjax.batch import Inputs
 from bertjax.config import ModelConfig
-from bertjax.model.dropout import Noise
+from bertjax.model.bilstm import BiLSTM
+from bertjax.model.dropout import Noise, dropout, site
 from bertjax.model.encoder import Encoder
-from bertjax.model.layers import Dense, LayerNorm, initial_vector
+from bertjax.model.layers import Dense, LayerNorm, gather, initial_vector, last_columns
 from bertjax.model.matmul import matmul
 from bertjax.weights import Weights, weights_of
+
+Hidden = Float[Array, "rows slots width"]
+Logits = Float[Array, "rows slots outputs"]
 
 
 class TokenHead(nnx.Module):
     """Vocabulary logits, through the encoder's own token embeddings."""
 
-    def __init__(self, encoder: Encoder, rngs: nnx.Rngs) -> None:
+    def __init__(self, encoder: Encoder, width: int, rngs: nnx.Rngs) -> None:
         config = encoder.config
-        self.dense = Dense(config.width, config.width, encoder.dtype, rngs)
+        self.dense = Dense(width, config.width, encoder.dtype, rngs)
         self.norm = LayerNorm(config.width, config.norm_epsilon)
         self.bias = initial_vector(config.vocab_size, 0)
 
-    def __call__(self, x: Float[Array, "slots width"], encoder: Encoder) -> Float[Array, "slots vocab"]:
-        x = self.norm(encoder.activation(self.dense(x)))
-        return matmul(x, encoder.embeddings.tokens[...], encoder.dtype, self.bias[...], flip_b=True)
+    def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
+        flat = self.norm(encoder.activation(self.dense(x.reshape(-1, x.shape[-1]))))
+        logits = matmul(flat, encoder.embeddings.tokens[...], encoder.dtype, self.bias[...], flip_b=True)
+        return logits.reshape(*x.shape[:2], -1)
 
 
 class NextSentenceHead(nnx.Module):
     """At [CLS]: logits for "B follows A" and "B is random"."""
 
-    def __init__(self, encoder: Encoder, rngs: nnx.Rngs) -> None:
-        self.dense = Dense(encoder.config.width, 2, jnp.float32, rngs)
+    def __init__(self, encoder: Encoder, width: int, rngs: nnx.Rngs) -> None:
+        self.dense = Dense(width, 2, jnp.float32, rngs)
 
-    def __call__(self, x: Float[Array, "slots width"], encoder: Encoder) -> Float[Array, "slots 2"]:
+    def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
         return self.dense(encoder.pool(x))
 
 
-HEADS = {"mlm": TokenHead, "nsp": NextSentenceHead}
+class TagHead(nnx.Module):
+    """At any token: a logit for each tag."""
+
+    def __init__(self, encoder: Encoder, width: int, rngs: nnx.Rngs) -> None:
+        self.dense = Dense(width, encoder.config.outputs, jnp.float32, rngs)
+
+    def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
+        return self.dense(dropout(x, encoder.config.dropout, noise, jnp.arange(x.shape[1])[None]))
+
+
+class SequenceHead(TagHead):
+    """At [CLS]: a logit for each class, or one number, for the whole sequence."""
+
+    def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
+        return super().__call__(encoder.pool(x) if encoder.config.pooler else x, encoder, noise)
+
+
+class SpanHead(TagHead):
+    """At any token: logits that the answer starts there, and that it ends there. It has no dropout."""
+
+    def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
+        return self.dense(x)
+
+
+HEADS = {
+    "mlm": TokenHead,
+    "nsp": NextSentenceHead,
+    "sequence": SequenceHead,
+    "span": SpanHead,
+    "tag": TagHead,
+}
 
 
 class Network(nnx.Module):
@@ -59,18 +95,42 @@ class Network(nnx.Module):
     ) -> None:
         """`options` are the encoder's."""
         self.encoder = Encoder(config, rngs=rngs, **options)
-        self.heads = nnx.Dict({name: HEADS[name](self.encoder, rngs) for name in heads})
+        width = config.width * max(len(config.features), 1)
+        self.bilstm = BiLSTM(width, config.width, self.encoder.dtype, rngs) if config.bilstm else None
+        width = 2 * self.bilstm.half if self.bilstm else width
+        self.heads = nnx.Dict({name: HEADS[name](self.encoder, width, rngs) for name in heads})
 
     def __call__(
         self, inputs: Inputs, columns: Mapping[str, Int[ArrayLike, "rows _"]], noise: Noise | None = None
-    ) -> dict[str, Float[Array, "rows _ classes"]]:
-        """Each named head's logits at its columns. Nothing is computed for the other columns."""
-        hidden = self.encoder(inputs, jnp.concatenate(list(columns.values()), axis=1), noise)
+    ) -> dict[str, Logits]:
+        """Each named head's logits at its columns. As little as possible is computed for the others."""
+        wanted = jnp.concatenate(list(columns.values()), axis=1)
+        hidden = self._read(inputs, wanted, "sequence" in columns, noise)
         ends = list(accumulate(jnp.shape(each)[1] for each in columns.values()))
+        noise = site(noise, len(self.encoder.layers) + 1)
         return {
-            name: self.heads[name](x.reshape(-1, x.shape[-1]), self.encoder).reshape(*x.shape[:2], -1)
+            name: self.heads[name](x, self.encoder, noise)
             for name, x in zip(columns, jnp.split(hidden, ends[:-1], axis=1), strict=True)
         }
+
+    def _read(
+        self, inputs: Inputs, columns: Int[Array, "rows slots"], whole: bool, noise: Noise | None
+    ) -> Hidden:
+        """What the heads see. With `whole`, each column is a [CLS] and stands for its sequence."""
+        config, sequence_ids = self.encoder.config, jnp.asarray(inputs.sequence_ids)
+        # Going from left to right, only the last token has seen the whole sequence.
+        ends = last_columns(sequence_ids, columns) if whole and (config.causal or self.bilstm) else columns
+        if config.features:
+            states = self.encoder.hidden_states(inputs)
+            x = jax.lax.stop_gradient(jnp.concatenate([states[each] for each in config.features], -1))
+        elif self.bilstm:
+            x = self.encoder(inputs, noise=noise)
+        else:
+            return self.encoder(inputs, ends, noise)
+        if not self.bilstm:
+            return gather(x, ends)
+        forward, backward = jnp.split(self.bilstm(x, sequence_ids), 2, -1)
+        return jnp.concatenate([gather(forward, ends), gather(backward, columns)], -1)
 
 
 def abstract_network(config: ModelConfig, heads: Iterable[str], **options: Any) -> Network:
@@ -78,6 +138,20 @@ def abstract_network(config: ModelConfig, heads: Iterable[str], **options: Any) 
     return nnx.eval_shape(lambda: Network(config, heads, rngs=nnx.Rngs(0), **options))
 
 
-def random_weights(network: Network, seed: int) -> Weights:
-    """Initial values for a network that may be abstract."""
-    return weights_of(Network(network.encoder.config, network.heads, rngs=nnx.Rngs(seed)))
+def with_precision(network: Network, dtype: DTypeLike) -> Network:
+    """An abstract twin whose matrix products have another type."""
+    # The model's own function, since its name may have been registered anew.
+    return abstract_network(
+        network.encoder.config, network.heads, dtype=dtype, activation=network.encoder.activation
+    )
+
+
+def random_weights(network: Network, seed: int, names: Collection[str] | None = None) -> Weights:
+    """Initial values for a network that may be abstract: all of them, or those named."""
+
+    def values(key: Array) -> Weights:
+        weights = weights_of(Network(network.encoder.config, network.heads, rngs=nnx.Rngs(key)))
+        return {name: weights[name] for name in (weights if names is None else names)}
+
+    # Compiled, only the named ones are computed. Uncompiled, equal shapes share their compilation.
+    return (values if names is None else jax.jit(values))(jax.random.key(seed))

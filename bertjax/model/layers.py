@@ -37,6 +37,16 @@ def gather(x: Float[Array, "rows length ..."], columns: Int[Array, "rows slots"]
     return jax.vmap(lambda row, each: row[each])(x, columns)
 
 
+def same_sequence(sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows slots"]) -> Array:
+    """[rows, slots, length]: which tokens share a sequence with the one at each column."""
+    return gather(sequence_ids, columns)[:, :, None] == sequence_ids[:, None, :]
+
+
+def last_columns(sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows slots"]) -> Array:
+    """Where the sequences at `columns` end."""
+    return (same_sequence(sequence_ids, columns) * jnp.arange(sequence_ids.shape[1])).max(-1)
+
+
 class Dense(nnx.Module):
     """Its matrix has the narrower side first, so that a CPU transposes less to find its gradient.
 

@@ -30,3 +30,14 @@ def _backward(saved: tuple[Array, ...], gradient: Array) -> tuple[Array, None]:
 
 
 _cross_entropy.defvjp(_forward, _backward)
+
+
+def log_softmax_within(logits: Float[Array, "rows slots ..."], groups: Int[Array, "rows slots"]) -> Array:
+    """Normalised over the slots of a row that share a group. Groups are numbered from 0 to `slots`."""
+
+    def in_row(logits: Array, groups: Array) -> Array:
+        count = len(groups) + 1
+        shifted = logits - jax.ops.segment_max(jax.lax.stop_gradient(logits), groups, count)[groups]
+        return shifted - jnp.log(jax.ops.segment_sum(jnp.exp(shifted), groups, count)[groups])
+
+    return jax.vmap(in_row)(logits, groups)

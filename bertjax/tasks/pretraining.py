@@ -43,6 +43,7 @@ class Pretraining:
         return self.train.batch(range(step * self.batch_size, (step + 1) * self.batch_size))
 
     def held_out(self, final: bool) -> Iterator[Batch]:
+        """The rows to score on, the same each time. The `final` score may have more."""
         numbers = range(self.valid.per_epoch)[: self.final_rows if final else self.interim_rows]
         for first in numbers[:: self.batch_size]:
             yield self.valid.batch(numbers[first : first + self.batch_size])

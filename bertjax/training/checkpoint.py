@@ -3,17 +3,24 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import orbax.checkpoint as ocp
 from etils.epath import Path
+from orbax.checkpoint import checkpoint_managers as policies
 
 from bertjax.errors import UsageError
-from bertjax.files import is_local
-from bertjax.training.step import State
+from bertjax.files import is_local, read_json
 
-KEPT = 3
+Scores = dict[str, float]
+
+
+class Best(NamedTuple):
+    """The step that has scored highest so far."""
+
+    step: int
+    scores: Scores
 
 
 def _checkpoints(run: Path) -> Path:
@@ -25,6 +32,12 @@ def latest_step(run: Path) -> int:
     """0 if nothing has been saved."""
     folder = _checkpoints(run)
     return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
+
+
+def best_of(run: Path) -> Best | None:
+    """As of the latest checkpoint."""
+    file = _checkpoints(run) / str(latest_step(run)) / "best" / "metadata"
+    return Best(**read_json(file)) if file.exists() else None
 
 
 def restore(run: Path, step: int, part: str, like: Any, sharding: jax.sharding.Sharding) -> Any:
@@ -42,14 +55,22 @@ def restore(run: Path, step: int, part: str, like: Any, sharding: jax.sharding.S
 
 
 @contextmanager
-def saving(run: Path) -> Iterator[Callable[[int, State], None]]:
-    """Gives a function that saves a step. Waits on the way out for the last checkpoint to be whole."""
-    options = ocp.CheckpointManagerOptions(max_to_keep=KEPT, cleanup_tmp_directories=True)
+def saving(run: Path, newest: int) -> Iterator[Callable[[int, dict[str, Any], Best | None], None]]:
+    """Gives a function that saves a step. Waits on the way out for the last checkpoint to be whole.
+
+    The `newest` few are kept, and the best.
+    """
+    latest = policies.LatestN(newest)
+    policy = policies.AnyPreservationPolicy([latest])
+    options = ocp.CheckpointManagerOptions(preservation_policy=policy, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(_checkpoints(run), options=options) as manager:
 
-        def save(step: int, state: State) -> None:
+        def save(step: int, parts: dict[str, Any], best: Best | None) -> None:
             """Returns once the arrays are copied; the files are written while training goes on."""
-            parts = {name: ocp.args.StandardSave(each) for name, each in state._asdict().items()}
-            manager.save(step, args=ocp.args.Composite(**parts), force=True)
+            items: dict[str, Any] = {name: ocp.args.StandardSave(each) for name, each in parts.items()}
+            if best:
+                items["best"] = ocp.args.JsonSave(best._asdict())
+                policy.policies = [latest, policies.CustomSteps([best.step])]
+            manager.save(step, args=ocp.args.Composite(**items), force=True)
 
         yield save

@@ -1,8 +1,9 @@
 """A run from wherever it stands to its end: the loop's steps, logged, scored and saved."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,24 @@ from etils.epath import Path
 from bertjax.config import Cadence, OptimizerConfig
 from bertjax.messages import log
 from bertjax.training import checkpoint
+from bertjax.training.checkpoint import Best, Scores
 from bertjax.training.loop import Diverged, Step, Trainer, require_finite
-from bertjax.training.metrics import MetricsLog, Record
+from bertjax.training.metrics import MetricsLog, Record, read_records
 from bertjax.training.optimizer import learning_rate, make_optimizer
 from bertjax.training.progress import Display
 from bertjax.training.step import Scalars, State
 from bertjax.weights import Weights, weights_of
+
+_KEPT = 3
+
+
+class Judge(NamedTuple):
+    """How a run is scored on held-out data."""
+
+    score: Callable[[Weights, bool], Scores]
+    """From the weights, and whether they are the last step's."""
+    ranked_by: str | None = None
+    """If given, the run's result is the scored step at which this score was highest, not the last."""
 
 
 def fit(
@@ -26,33 +39,52 @@ def fit(
     config: OptimizerConfig,
     seed: int,
     cadence: Cadence,
+    judge: Judge,
     folder: Path,
 ) -> tuple[Weights, Record]:
-    """The final weights, and the final step's held-out scores with the whole run's speed."""
-    optimizer, schedule = make_optimizer(config), jax.jit(learning_rate(config))
-    done = checkpoint.latest_step(folder)
-    if done:
-        log.info("The run is finished already." if done == config.steps else f"Resuming after step {done}.")
-        shapes = weights_of(trainer.network)
-        like = State(shapes, jax.eval_shape(optimizer.init, shapes))._asdict()
-        place = trainer.layout.replicated
-        state = State(*(checkpoint.restore(folder, done, *each, place) for each in like.items()))
-    else:
-        state = trainer.start(initial_weights(), optimizer)
+    """The resulting weights, and their step and held-out scores with the whole run's speed."""
+    done, shapes = checkpoint.latest_step(folder), weights_of(trainer.network)
 
-    scores: dict[str, float] = {}
+    def restore(step: int, part: str = "weights", like: Any = shapes) -> Any:
+        return checkpoint.restore(folder, step, part, like, trainer.layout.replicated)
+
+    weights, scores = None, None
+    if done == config.steps:
+        log.info("The run is finished already.")
+    else:
+        optimizer = make_optimizer(config)
+        if done:
+            log.info("Resuming after step %d.", done)
+            state = State(restore(done), restore(done, "optimizer", jax.eval_shape(optimizer.init, shapes)))
+        else:
+            state = trainer.start(initial_weights(), optimizer)
+        steps = trainer.steps(state, optimizer, seed, range(done, config.steps))
+        weights, scores = _attend(steps, done, config, cadence, judge, folder)
+
+    step, scores = checkpoint.best_of(folder) or (config.steps, scores)
+    weights = weights if weights and step == config.steps else restore(step)
+    last = (read_records(folder) or [{}])[-1]
+    speed = last["tokens"] / last["seconds"] if last else None
+    return weights, {"step": step, "tokens_per_second": speed} | (scores or judge.score(weights, True))
+
+
+def _attend(
+    steps: Iterator[Step], done: int, config: OptimizerConfig, cadence: Cadence, judge: Judge, folder: Path
+) -> tuple[Weights, Scores]:
+    """Logs, scores and saves the steps as they come. Returns the last one's weights and scores."""
+    schedule, best = jax.jit(learning_rate(config)), checkpoint.best_of(folder)
     with (
-        checkpoint.saving(folder) as save,
+        checkpoint.saving(folder, newest=1 if judge.ranked_by else _KEPT) as save,
         closing(MetricsLog(folder, done)) as metrics,
         closing(Display(done, config.steps)) as display,
     ):
         interval = _Interval(metrics.resumed_from)
-        for step in trainer.steps(state, optimizer, seed, range(done, config.steps)):
-            state = step.state
+        for step in steps:
+            state, final = step.state, step.number == config.steps
             interval.add(step)
             display.advance(step.number)
             logged, scored, saved = (
-                step.number % every == 0 or step.number == config.steps
+                step.number % every == 0 or final
                 for every in (cadence.log_every, cadence.eval_every, cadence.save_every)
             )
             if not (logged or scored or saved or step.number == 1):
@@ -61,21 +93,23 @@ def fit(
             display.report(record, seconds_per_step)
             if (scored or saved) and not _all_finite(state):
                 raise Diverged(step.number)
+            scores = judge.score(state.weights, final) if scored else {}
             if scored:
-                scores = trainer.score(state.weights, final=step.number == config.steps)
                 require_finite(step.number, scores)
                 log.info("step %d held out: %s", step.number, _describe(scores))
-            metrics.write(record | {"lr": float(schedule(step.number - 1))} | (scores if scored else {}))
+            metrics.write(record | {"lr": float(schedule(step.number - 1))} | scores)
+            if scored and (name := judge.ranked_by):
+                saved = True
+                if best is None or scores[name] >= best.scores[name]:
+                    best = Best(step.number, scores)
             if saved:
-                save(step.number, state)
+                # Nothing follows the last step, and the optimizer's state is twice the size of the weights.
+                save(step.number, {"weights": state.weights} if final else state._asdict(), best)
             interval.restart_clock()
-
-    speed = interval.tokens / interval.seconds if interval.seconds else None
-    scores = scores or trainer.score(state.weights)
-    return state.weights, {"step": config.steps, "tokens_per_second": speed} | scores
+    return state.weights, scores
 
 
-def _describe(scores: dict[str, float]) -> str:
+def _describe(scores: Scores) -> str:
     return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
 
 

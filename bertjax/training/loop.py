@@ -69,7 +69,7 @@ class Trainer:
         compiled: dict[Any, Any] = {}
         running: deque[tuple[int, Scalars]] = deque()
         with ExitStack() as memory:
-            for step, (batch, tokens) in zip(steps, _prefetched(self._load, steps), strict=True):
+            for step, (batch, tokens) in zip(steps, prefetched(self._load, steps), strict=True):
                 arguments = state, batch, np.uint32(seed), np.uint32(step)
                 shapes, started = tuple(each.shape for each in jax.tree.leaves(batch)), time.perf_counter()
                 if shapes not in compiled:
@@ -90,10 +90,10 @@ class Trainer:
         batch = self.task.batch(step)
         return self.layout.shard(batch), int(np.count_nonzero(batch.inputs.sequence_ids))
 
-    def score(self, weights: Weights, *, final: bool = True) -> dict[str, float]:
-        """The mean of each metric over the held-out targets, each counted once."""
+    def score(self, weights: Weights, batches: Iterable[Batch]) -> dict[str, float]:
+        """The mean of each metric over the batches' targets, each counted once."""
         rows, tallies = 0, []
-        for batch in self.task.held_out(final):
+        for batch in batches:
             # A short last batch is padded to the first one's shape, so it is not compiled anew.
             rows = rows or np.shape(batch.inputs.token_ids)[0]
             tallies.append(self._score(weights, self.layout.shard(batch, rows)))
@@ -108,12 +108,13 @@ def require_finite(step: int, scalars: dict[str, Any]) -> None:
         raise Diverged(step)
 
 
-def _prefetched(load: Callable[[int], Any], steps: Iterable[int]) -> Iterator[Any]:
+def prefetched(load: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map`, working a little ahead."""
     # A thread, not a process: forking after JAX has started can deadlock.
     pool = ThreadPoolExecutor(1, "bertjax-batches")
     queue: deque[Future[Any]] = deque()
-    for step in steps:
-        queue.append(pool.submit(load, step))
+    for item in items:
+        queue.append(pool.submit(load, item))
         if len(queue) > _STEPS_AHEAD:
             yield queue.popleft().result()
     while queue:

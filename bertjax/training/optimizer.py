@@ -36,4 +36,10 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     adamw = optax.adamw(
         learning_rate(config), *config.betas, config.epsilon, weight_decay=config.weight_decay, mask=decayed
     )
-    return optax.chain(penalty, clip, adamw)
+    optimizer = optax.chain(penalty, clip, adamw)
+    if not config.frozen:
+        return optimizer
+    return optax.partition(
+        {"trained": optimizer, "frozen": optax.set_to_zero()},
+        lambda weights: {name: "frozen" if name.startswith(config.frozen) else "trained" for name in weights},
+    )

@@ -1,6 +1,5 @@
 """What the loop needs to know about a job."""
 
-from collections.abc import Iterable
 from typing import Any, Protocol
 
 from jax import Array
@@ -18,9 +17,5 @@ class Task(Protocol):
     def batch(self, step: int) -> Batch:
         """The rows to train on after `step` steps."""
 
-    def held_out(self, final: bool) -> Iterable[Batch]:
-        """The rows to score on, the same each time. The `final` score may have more."""
-
-    @staticmethod
-    def measure(network: Any, batch: Batch, randomness: Randomness | None) -> Measures:
+    def measure(self, network: Any, batch: Batch, randomness: Randomness | None) -> Measures:
         """Runs the network, with dropout if given `randomness`. The step weighs and sums the result."""

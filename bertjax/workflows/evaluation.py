@@ -1,43 +1,64 @@
-"""evaluate: a pretrained model's scores on held-out text."""
+"""evaluate: a pretrained model's scores on held-out text, or a fine-tuned one's on labelled examples."""
 
 import tempfile
 from typing import Any
 
 from bertjax import runtime
 from bertjax.bert import Bert, load
-from bertjax.config import EvaluateSettings
+from bertjax.config import TaskConfig
 from bertjax.data.sources import Sources
 from bertjax.errors import require
 from bertjax.files import PathLike, as_path
+from bertjax.inference import Predictor
 from bertjax.messages import log
-from bertjax.model.heads import abstract_network
+from bertjax.model.heads import with_precision
+from bertjax.settings import EvaluateSettings
+from bertjax.tasks.catalog import task_for
 from bertjax.tasks.pretraining import SCORES, Pretraining, held_out_rows, objective_of
 from bertjax.training.loop import Trainer
 from bertjax.weights import weights_of
 from bertjax.workflows.common import choose_layout, open_corpus
 
 
-def evaluate(model: PathLike | Bert, data: Sources, **settings: Any) -> dict[str, float | None]:
-    """Loss and accuracy on a corpus's held-out part, or on raw text.
+def evaluate(model: PathLike | Bert, data: Any, **settings: Any) -> dict[str, Any]:
+    """A fine-tuned model's scores on labelled data, or a pretrained one's on a corpus or raw text.
 
-    `settings` are the fields of `EvaluateSettings`. A score whose head the model lacks is None.
+    `settings` are the fields of `EvaluateSettings`. A pretraining score whose head the model lacks is None.
     """
     chosen = EvaluateSettings.given(settings)
-    runtime.set_up()
     bert = load(model)
-    require("mlm" in bert.network.heads, f"{model} has no masked-word head, so it cannot be scored on text.")
-    seq_len, limit = chosen.seq_len or bert.seq_len, bert.config.max_positions
-    require(seq_len <= limit, f"seq_len {seq_len} is more than the model's {limit} positions.")
+    log.info("Devices: %s.", runtime.describe_devices())
+    return _on_examples(bert, bert.task, data, chosen) if bert.task else _on_text(model, bert, data, chosen)
 
+
+def _on_examples(bert: Bert, config: TaskConfig, data: Any, chosen: EvaluateSettings) -> dict[str, Any]:
+    require(
+        not (chosen.seq_len or chosen.eval_rows),
+        "seq_len and eval_rows are for pretrained models. Try max_len.",
+    )
+    task = task_for(config, bert.tokenizer, max_len=chosen.max_len or config.max_len)
+    examples = task.read_labelled(data, chosen)
+    task.check(examples)
+    if config.kind == "squad" and config.abstains is None:
+        task = task_for(task.config, bert.tokenizer, abstains=not all(each.label for each in examples))
+    predictor = Predictor(bert.network, task, chosen.precision, chosen.batch_size)
+    return {"examples": len(examples)} | predictor.score(weights_of(bert.network), examples)
+
+
+def _on_text(name: object, bert: Bert, data: Sources, chosen: EvaluateSettings) -> dict[str, Any]:
+    require(
+        "mlm" in bert.network.heads, f"{name} has no head to score: it predicts neither words nor labels."
+    )
+    seq_len, limit = chosen.seq_len or chosen.max_len or bert.seq_len, bert.config.max_positions
+    require(seq_len <= limit, f"seq_len {seq_len} is more than the model's {limit} positions.")
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = open_corpus(data, as_path(scratch), model, bert.tokenizer, all_held_out=True)
-        rows = held_out_rows(corpus, objective_of(bert.network), seq_len)
-        # The model's own function, since its name may have been registered anew.
-        activation, dtype = bert.network.encoder.activation, runtime.matmul_type(chosen.precision)
-        network = abstract_network(bert.config, bert.network.heads, dtype=dtype, activation=activation)
-        layout = choose_layout(bert.config, rows, chosen.batch_size)
-        log.info("Devices: %s.", runtime.describe_devices())
-        trainer = Trainer(
-            network, Pretraining(rows, rows, chosen.batch_size, final_rows=chosen.eval_rows), layout
+        corpus = open_corpus(
+            data, as_path(scratch), name, bert.tokenizer, encoding=chosen.encoding, all_held_out=True
         )
-        return dict.fromkeys(SCORES) | trainer.score(layout.replicate(weights_of(bert.network)))
+        rows, batch_size = held_out_rows(corpus, objective_of(bert.network), seq_len), chosen.batch_size or 32
+        task = Pretraining(rows, rows, batch_size, final_rows=chosen.eval_rows)
+        layout = choose_layout(bert.config, batch_size, seq_len, rows.predicted)
+        trainer = Trainer(with_precision(bert.network, runtime.matmul_type(chosen.precision)), task, layout)
+        return dict.fromkeys(SCORES) | trainer.score(
+            layout.replicate(weights_of(bert.network)), task.held_out(True)
+        )

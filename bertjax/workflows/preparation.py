@@ -11,7 +11,6 @@ from typing import Any
 
 from etils.epath import Path
 
-from bertjax.config import PrepareSettings
 from bertjax.data.corpus import FORMAT_VERSION, MANIFEST, Corpus, is_corpus
 from bertjax.data.documents import READINGS, read_passages
 from bertjax.data.sources import Source, Sources, find_sources
@@ -20,6 +19,7 @@ from bertjax.data.writer import CorpusWriter, hold_out
 from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path, is_local, new_folder, write_json
 from bertjax.messages import log
+from bertjax.settings import PrepareSettings
 from bertjax.tokenizer import Tokenizer
 
 DEFAULT_VOCAB_SIZE = 30_522

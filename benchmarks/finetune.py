@@ -1,0 +1,167 @@
+"""Fine-tuning and embedding against transformers (PyTorch), as whole commands, side by side.
+
+    python benchmarks/finetune.py DATA                   # every case
+    python benchmarks/finetune.py DATA tune:tiny:short embed:minilm:mixed:20000
+
+DATA holds glue/SST-2/{train,dev}.tsv and squad/dev-v1.1.json. A case is JOB:MODEL:TEXTS[:COUNT]. Short texts
+are SST-2's, long ones are SQuAD's passages, and in a mix one text in ten is long.
+
+Each turn is a new process with an empty compilation cache, timed from its start to its exit. `tune` trains
+for one epoch, scores the dev set and saves the model. transformers pads each batch only to its longest text,
+sorts by length where order does not matter, and has fused AdamW and the faster of two precisions.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MODELS = {
+    "tiny": ("google/bert_uncased_L-2_H-128_A-2", 3e-4),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 7e-5),
+    "base": ("google-bert/bert-base-uncased", 3e-5),
+}
+CASES = [
+    *("tune:tiny:short", "tune:tiny:long:8000", "tune:tiny:mixed:20000", "tune:base:short:4000"),
+    *("embed:minilm:short:20000", "embed:minilm:long:2000", "embed:minilm:mixed:20000"),
+]
+BATCH_SIZE = 32
+MAX_LEN = {"tune": 128, "embed": 256}
+
+
+def examples(data, kind, count, part="train"):
+    rng = random.Random(part)
+    rows = (data / f"glue/SST-2/{part}.tsv").read_text().splitlines()[1:]
+    short = [row.split("\t") for row in rng.sample(rows, len(rows))]
+    articles = json.loads((data / "squad/dev-v1.1.json").read_text())["data"]
+    passages = [(" ".join(p["context"].split()), str(n % 2)) for n, a in enumerate(articles) for p in a["paragraphs"]]
+    share = {"short": 0, "mixed": 0.1, "long": 1}[kind]
+    return [rng.choice(passages) if rng.random() < share else each for each in short[:count]]
+
+
+def write_inputs(data, folder, kind, count):
+    for part, limit in ("train", count), ("dev", None):
+        rows = [json.dumps({"text": text, "label": int(label)}) for text, label in examples(data, kind, limit, part)]
+        (folder / f"{part}.jsonl").write_text("\n".join(rows))
+    (folder / "texts.txt").write_text("".join(f"{text}\n" for text, _ in examples(data, kind, count)))
+
+
+def peer(job, model, lr, precision, folder, out):
+    import numpy as np
+    import torch
+    import transformers
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer, rounded = transformers.AutoTokenizer.from_pretrained(model), precision == "bfloat16"
+
+    def batches(texts, order):
+        ids = tokenizer(texts, truncation=True, max_length=MAX_LEN[job])["input_ids"]
+        order = order or sorted(range(len(ids)), key=lambda each: -len(ids[each]))
+        for first in range(0, len(order), BATCH_SIZE):
+            chosen = order[first : first + BATCH_SIZE]
+            yield chosen, tokenizer.pad({"input_ids": [ids[each] for each in chosen]}, return_tensors="pt").to(device)
+
+    if job == "embed":
+        encoder = transformers.AutoModel.from_pretrained(model, dtype=getattr(torch, precision)).to(device)
+        texts = (folder / "texts.txt").read_text().splitlines()
+        vectors = np.empty((len(texts), encoder.config.hidden_size), np.float32)
+        with torch.inference_mode():
+            for chosen, batch in batches(texts, None):
+                mask = batch["attention_mask"][..., None]
+                vectors[chosen] = ((encoder(**batch)[0].float() * mask).sum(1) / mask.sum(1)).cpu().numpy()
+        return np.save(out, vectors)
+
+    def read(part):
+        rows = [json.loads(line) for line in (folder / f"{part}.jsonl").read_text().splitlines()]
+        return [each["text"] for each in rows], torch.tensor([each["label"] for each in rows], device=device)
+
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(model).to(device).train()
+    texts, labels = read("train")
+    steps = -(-len(texts) // BATCH_SIZE)
+    optimizer = torch.optim.AdamW(network.parameters(), float(lr), eps=1e-6, weight_decay=0.01, fused=True)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+    for chosen, batch in batches(texts, torch.randperm(len(texts)).tolist()):
+        with torch.autocast(device, torch.bfloat16, enabled=rounded):
+            loss = network(**batch, labels=labels[chosen]).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step(), schedule.step(), optimizer.zero_grad()
+    texts, labels = read("dev")
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=rounded):
+        network.eval()
+        right = sum((network(**batch).logits.argmax(1) == labels[n]).sum() for n, batch in batches(texts, None))
+    network.save_pretrained(out)
+    print(json.dumps({"accuracy": right.item() / len(texts)}))
+
+
+def timed(command, scratch):
+    """Seconds, peak megabytes and dev accuracy of one process."""
+    environment = os.environ | {"BERTJAX_CACHE": f"{scratch}/cache"}
+    with open(f"{scratch}/stdout", "w+") as out, open(f"{scratch}/stderr", "w+") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=out, stderr=log, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+    if status:
+        sys.exit(Path(log.name).read_text())
+    return seconds, usage.ru_maxrss / 1024, json.loads(Path(out.name).read_text() or "{}").get("accuracy")
+
+
+def turn(contender, precision, job, model, lr, folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        out = f"{scratch}/out.npy" if job == "embed" else f"{scratch}/out"
+        if contender == "transformers":
+            return timed([__file__, "--peer", job, model, lr, precision, folder, out], scratch)
+        tune = ["--train", folder / "train.jsonl", "--dev", folder / "dev.jsonl", "--epochs", 1, "--lr", lr]
+        command = ["embed", model, folder / "texts.txt"] if job == "embed" else ["finetune", model, "--task", "classify", *tune]
+        flags = ["--max-len", MAX_LEN[job], "--precision", precision, "--out", out, "--json"]
+        return timed(["-m", "bertjax", *command, *flags], scratch)
+
+
+def compare(case, data, rounds, precisions):
+    from huggingface_hub import snapshot_download
+
+    job, size, kind, *count = case.split(":")
+    name, lr = MODELS[size]
+    model = snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    ours = precisions if job == "embed" else ["auto"]
+    contenders = [("bertjax", each) for each in ours] + [("transformers", each) for each in precisions]
+    with tempfile.TemporaryDirectory() as folder:
+        write_inputs(data, Path(folder), kind, int(count[0]) if count else None)
+        # Contenders take turns, so that a slow spell of the machine falls on all of them.
+        turns = [{each: turn(*each, job, model, lr, Path(folder)) for each in contenders} for _ in range(rounds)]
+    medians = {each: statistics.median(result[each][0] for result in turns) for each in contenders}
+    for contender, precision in contenders:
+        # Embedding is compared at equal precision, which decides how exact the vectors are.
+        lead = medians[contender, precision] / medians["bertjax", precision if job == "embed" else "auto"]
+        seconds, peaks, accuracy = zip(*(result[contender, precision] for result in turns), strict=True)
+        print(
+            f"| {case} | {contender} | {precision} | {', '.join(f'{each:.0f}' for each in seconds)} | {lead:.2f}x "
+            f"| {max(peaks):,.0f} | {'' if accuracy[0] is None else f'{accuracy[0]:.3f}'} |",
+            flush=True,
+        )
+
+
+def main():
+    if sys.argv[1:2] == ["--peer"]:
+        return peer(*sys.argv[2:6], Path(sys.argv[6]), sys.argv[7])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("cases", nargs="*", metavar="CASE", default=CASES)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
+    options = parser.parse_args()
+    print("| Case | Contender | Precision | Seconds | Lead | Peak MB | Dev accuracy |")
+    print("| --- " * 7 + "|")
+    for case in options.cases:
+        compare(case, options.data, options.rounds, options.precisions)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""Files, and Python's lists, data frames and datasets, as streams of records."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any, Literal, NamedTuple
+
+from bertjax.data.columns import Columns, key
+from bertjax.data.conll import read_conll
+from bertjax.data.delimited import read_delimited
+from bertjax.data.sources import Source, find_sources
+from bertjax.errors import UsageError, require
+from bertjax.settings import TextSettings
+
+MAX_JSON_CHARACTERS = 2**30
+"""A JSON document is held in memory. Every other format is streamed."""
+
+Record = dict[str, Any]
+"""Cells by the `key` of their column."""
+Placed = Iterator[tuple[str, Any]]
+"""Items, each after its place in the input, such as "row 7"."""
+
+
+class Table(NamedTuple):
+    columns: Columns
+    records: Iterator[tuple[str, Record]]
+
+
+class Expected(NamedTuple):
+    """What a task can tell the readers."""
+
+    plain: Literal["lines", "delimited", "conll"]
+    """What a file is, unless its name says otherwise."""
+    suffices: Callable[[Columns], bool]
+    usual_header: Sequence[str] = ()
+    labelled: bool = False
+
+
+def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterator[Table]:
+    """`data` is a file, folder or glob, a list of those, or records in Python."""
+    # Among labelled data a string can only be a file's name.
+    names = (str, os.PathLike) if expected.labelled else os.PathLike
+    several = isinstance(data, list | tuple) and data and all(isinstance(each, names) for each in data)
+    if several or isinstance(data, str | os.PathLike):
+        for source in find_sources(data, settings.encoding, tables=True):
+            yield _file(source, settings, expected)
+    else:
+        yield _table(
+            "the data", _in_python(data), getattr(getattr(data, "features", None), "to_dict", dict)()
+        )
+
+
+def _file(source: Source, settings: TextSettings, expected: Expected) -> Table:
+    suffix = source.suffix
+    require(
+        suffix not in (".xls", ".xlsx", ".ods", ".zip", ".pkl", ".pickle", ".npy", ".arrow", ".pdf", ".docx"),
+        f"{source.name} is not a kind of file that bertjax reads. Save it as CSV, JSON Lines or Parquet.",
+    )
+    if suffix in (".parquet", ".pq"):
+        return _parquet(source)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return _table(source.name, _json(source))
+    if expected.plain == "conll" or suffix == ".conll":
+        return _table(source.name, read_conll(source))
+    if (
+        expected.plain == "lines"
+        and suffix not in (".csv", ".tsv")
+        and not (settings.header or settings.text_column)
+    ):
+        lines = enumerate(source.lines(), 1)
+        return _table(source.name, ((f"line {number}", line.removesuffix("\n")) for number, line in lines))
+    names, rows = read_delimited(
+        source,
+        lambda cells: expected.suffices(Columns(source.name, cells)),
+        settings.header,
+        expected.usual_header,
+    )
+    columns = Columns(source.name, names)
+    return Table(columns, ((f"row {n}", dict(zip(columns.keys, cells, strict=True))) for n, cells in rows))
+
+
+def _table(name: str, items: Placed, features: Mapping[str, Any] | None = None) -> Table:
+    """`features` are a Hugging Face dataset's, which give names to its numbered classes."""
+    classes = {
+        column: names
+        for column, kind in (features or {}).items()
+        if isinstance(kind, dict) and (names := kind.get("feature", kind).get("names"))
+    }
+
+    def named(value: Any, names: list[str]) -> Any:
+        if isinstance(value, list):
+            return [named(each, names) for each in value]
+        return names[value] if value in range(len(names)) else None  # -1 marks a missing label.
+
+    def cells(place: str, item: Any) -> Mapping[str, Any]:
+        if isinstance(item, Mapping):
+            return (
+                {**item, **{each: named(item[each], classes[each]) for each in classes}} if classes else item
+            )
+        if isinstance(item, list | tuple):
+            require(
+                len(item) == 2, f"{name}, {place}: a list must be a pair of texts. Give labels in a dict."
+            )
+            return {"text": item[0], "text_pair": item[1]}
+        return {"text": item}
+
+    mappings = ((place, cells(place, item)) for place, item in items)
+    top = list(islice(mappings, 100))
+    names = list({key(column): column for _, each in top for column in each}.values())
+    records = ((place, {key(k): v for k, v in each.items()}) for place, each in chain(top, mappings))
+    return Table(Columns(name, names), records)
+
+
+def _numbered(items: Iterable[Any], word: str = "row") -> Placed:
+    return ((f"{word} {number}", item) for number, item in enumerate(items, 1))
+
+
+def _in_python(data: Any) -> Placed:
+    if hasattr(data, "itertuples"):  # pandas
+        data = (
+            dict(zip(frame.columns, row, strict=True))
+            for frame in [data]
+            for row in frame.itertuples(False, None)
+        )
+    elif hasattr(data, "iter_rows"):  # Polars
+        data = data.iter_rows(named=True)
+    elif hasattr(data, "to_pylist"):  # Arrow
+        data = data.to_pylist()
+    elif isinstance(data, Mapping):
+        return _document("the data", data)
+    require(
+        isinstance(data, Iterable) and not isinstance(data, bytes),
+        f"expected a file or records, not {data!r:.60}.",
+    )
+    return _numbered(data)
+
+
+def _parquet(source: Source) -> Table:
+    import pyarrow.parquet
+
+    def damaged(error: Exception) -> UsageError:
+        return UsageError(f"{source.name} is damaged or is not Parquet: {error}")
+
+    def rows() -> Iterator[Any]:
+        try:
+            with source.open_bytes() as stream:
+                file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+                yield json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+                for batch in file.iter_batches(1024):
+                    yield from batch.to_pylist()
+        except (pyarrow.ArrowException, OSError) as error:
+            raise damaged(error) from None
+
+    stream = rows()
+    features = next(stream).get("info", {}).get("features")
+    return _table(source.name, _numbered(stream), features)
+
+
+def _json(source: Source) -> Placed:
+    """JSON Lines or one document, whatever the file is called: datasets use .json for both."""
+
+    def parsed(text: str, line: int) -> Any:
+        try:
+            return json.loads(text, strict=False)
+        except json.JSONDecodeError as error:
+            raise UsageError(
+                f"{source.name}, line {line + error.lineno - 1}: not valid JSON ({error.msg})."
+            ) from None
+        except (RecursionError, ValueError):
+            raise UsageError(
+                f"{source.name}, line {line}: nested too deeply, or too long a number."
+            ) from None
+
+    lines = ((n, line.strip()) for n, line in enumerate(source.lines(MAX_JSON_CHARACTERS), 1) if line.strip())
+    top = list(islice(lines, 2))
+    if not top:
+        return
+    first = top[0][1]
+    if len(top) == 2 and first[0] + first[-1] in ("{}", "[]", '""') and top[1][1][0] == first[0]:
+        yield from ((f"line {number}", parsed(line, number)) for number, line in chain(top, lines))
+        return
+    with source.open() as stream:
+        text = stream.read(MAX_JSON_CHARACTERS + 1).removeprefix("\ufeff")
+    require(len(text) <= MAX_JSON_CHARACTERS, f"{source.name} is too large for one document. Use JSON Lines.")
+    document = parsed(text, 1)
+    one_line_of_many = source.suffix != ".json" and len(top) == 1 and not first.startswith("[{")
+    yield from _numbered([document], "line") if one_line_of_many else _document(source.name, document)
+
+
+def _document(name: str, document: Any) -> Placed:
+    """The records in a list, in a wrapper around one, in a dict of columns, or in SQuAD's layout."""
+    if isinstance(document, Mapping):
+        values = list(document.values())
+        require(
+            not any(hasattr(each, "features") for each in values),
+            f"{name} has the splits {', '.join(map(str, document))}. Give one of them.",
+        )
+        wrapped = [v for k, v in document.items() if key(k) in ("data", "rows", "records", "examples")]
+        if wrapped and isinstance(wrapped[0], list):
+            document = wrapped[0]
+        elif values and all(isinstance(each, Mapping) for each in values):  # As pandas writes by default.
+            document = [{k: v.get(row) for k, v in document.items()} for row in values[0]]
+        elif values and all(isinstance(each, list) for each in values) and "tokens" not in map(key, document):
+            require(len(set(map(len, values))) == 1, f"{name} has columns of different lengths.")
+            document = [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    items = document if isinstance(document, list) else [document]
+    if not (items and isinstance(items[0], Mapping) and "paragraphs" in items[0]):
+        return _numbered(items, "record")
+    try:
+        questions = [
+            {"context": paragraph["context"]} | question
+            for article in items
+            for paragraph in article["paragraphs"]
+            for question in paragraph["qas"]
+        ]
+    except (KeyError, TypeError):
+        raise UsageError(
+            f"{name} is not in SQuAD's layout: each paragraph needs a context and qas."
+        ) from None
+    return ((f"question {each.get('id', number)}", each) for number, each in enumerate(questions, 1))

@@ -1,0 +1,48 @@
+"""Texts that are longer than a model reads at once, and the way back from tokens to characters."""
+
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bertjax.data.examples import Span
+
+_STRIDE = 128
+UNSPACED = (
+    "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f"
+)
+"""For a character class: scripts in which a name or an answer can end without a space or a mark after it."""
+
+
+class Window(NamedTuple):
+    tokens: range
+    own: range
+    """Those of its tokens that have more context here than in any other window."""
+
+
+def windows(count: int, room: int, stride: int | None) -> Iterator[Window]:
+    """Over `count` tokens, `room` at a time. Each token is the `own` of exactly one."""
+    stride = min(stride or min(_STRIDE, max(room // 2, 1)), room)
+    margin = (room - stride) // 2
+    starts = range(0, max(count - room, 0) + stride, stride)
+    for start in starts:
+        own = range(start + margin * (start > 0), count if start == starts[-1] else start + stride + margin)
+        yield Window(range(start, min(start + room, count)), own)
+
+
+def tokens_within(offsets: np.ndarray, span: Span) -> range:
+    """The tokens, given by their [tokens, 2] character offsets, that overlap `span`."""
+    return range(np.searchsorted(offsets[:, 1], span[0], "right"), np.searchsorted(offsets[:, 0], span[1]))
+
+
+def with_marks(text: str, start: int, end: int) -> Span:
+    """A tokenizer that strips accents leaves a word's last one outside it, if that is a character of its own."""
+    while end < len(text) and unicodedata.category(text[end]) == "Mn":
+        end += 1
+    return int(start), int(end)
+
+
+def stripped(text: str, start: int, end: int) -> Span:
+    piece = text[start:end]
+    return start + len(piece) - len(piece.lstrip()), start + len(piece.rstrip())

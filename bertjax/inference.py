@@ -1,0 +1,99 @@
+"""Running a network over any number of examples, a chunk at a time, in their order."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import jax
+import numpy as np
+
+from bertjax import runtime
+from bertjax.batch import Batch
+from bertjax.config import ModelConfig, Precision
+from bertjax.data.batching import fill_batches
+from bertjax.data.examples import Example, chunks
+from bertjax.data.units import Unit, collect, lay_out
+from bertjax.errors import UsageError, require
+from bertjax.messages import log
+from bertjax.model.heads import Network, with_precision
+from bertjax.tasks.base import Encoded, LabelledTask, Prediction, TextTask
+from bertjax.training.loop import prefetched
+from bertjax.training.sharding import Layout, all_devices
+from bertjax.weights import Weights, with_weights
+
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16_384
+"""In a batch, on each device. A CPU is fastest while a batch's arrays stay in its cache."""
+_CHUNK_CHARACTERS = 2**19
+"""Enough to pack well, and few enough to hold with their outputs."""
+
+
+def encode(
+    task: TextTask, model: ModelConfig, examples: Sequence[Example], training: bool = False
+) -> list[Encoded]:
+    """`task.encode`, and a check that the model can read the result."""
+    limit = model.max_positions
+    require(
+        task.config.max_len <= limit,
+        f"max_len {task.config.max_len} is more than the model's {limit} positions.",
+    )
+    encoded = list(task.encode(examples, training))
+    require(
+        model.type_vocab_size > 1 or not any(each.units[0].parts[1] for each in encoded),
+        "this model has one segment type, so it cannot read pairs.",
+    )
+    return encoded
+
+
+def report_cuts(cut: int, count: int, task: TextTask) -> None:
+    if cut:
+        what = "questions" if task.head == "span" else "examples"
+        log.warning(f"{cut:,} of {count:,} {what} were cut to fit --max-len {task.config.max_len}.")
+
+
+class Predictor:
+    """It keeps what it has compiled, and takes the weights at each call."""
+
+    def __init__(self, network: Network, task: TextTask, precision: Precision, rows: int | None) -> None:
+        self._network = with_precision(network, runtime.matmul_type(precision))
+        self._layout, self._rows, self.task = Layout(all_devices()), rows, task
+        per_device = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
+        self._tokens = per_device * self._layout.mesh.size
+        self._forward = jax.jit(partial(_forward, self._network, task))
+
+    def predict(self, weights: Weights, examples: Iterable[Example]) -> Iterator[Prediction]:
+        weights, count, cut = self._layout.replicate(weights), 0, 0
+        # With a vector for each token, outputs are a thousand times the size of their text.
+        size = _CHUNK_CHARACTERS // (8 if self.task.every_token and self.task.head == "sequence" else 1)
+
+        def prepare(chunk: list[Example]) -> tuple[list[Example], list[Encoded]]:
+            return chunk, encode(self.task, self._network.encoder.config, chunk)
+
+        for chunk, encoded in prefetched(prepare, chunks(examples, size)):
+            outputs = iter(self._run(weights, [unit for each in encoded for unit in each.units]))
+            for example, each in zip(chunk, encoded, strict=True):
+                count, cut = count + 1, cut + each.cut
+                yield self.task.decode(example, each, [next(outputs) for _ in each.units])
+        report_cuts(cut, count, self.task)
+
+    def score(self, weights: Weights, examples: list[Example]) -> dict[str, float]:
+        assert isinstance(self.task, LabelledTask)
+        scores = self.task.score(examples, list(self.predict(weights, examples)))
+        return {name: scores[name] for name in self.task.metrics}
+
+    def _run(self, weights: Weights, units: list[Unit]) -> list[np.ndarray]:
+        running, found = [], {}
+        with runtime.reusing_memory():
+            for placement in fill_batches(units, self._tokens, self._rows, self.task.every_token):
+                inputs, targets = lay_out(units, placement)
+                running.append(
+                    (placement, self._forward(weights, self._layout.shard(Batch(inputs, {"": targets}))))
+                )
+        for placement, outputs in running:
+            found |= collect(units, placement, np.asarray(outputs))
+        if not all(np.isfinite(outputs).all() for _, outputs in running):
+            raise UsageError("the model's outputs are not finite: its weights are damaged.")
+        return [found[number] for number in range(len(units))]
+
+
+def _forward(network: Network, task: TextTask, weights: Weights, passes: Batch) -> jax.Array:
+    inputs, targets = jax.tree.map(lambda each: each[0], passes)
+    return task.forward(with_weights(network, weights), inputs, targets[""].positions)

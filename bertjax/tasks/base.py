@@ -1,0 +1,182 @@
+"""What every task on texts does: records to examples, examples to units, and outputs to predictions."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from bertjax.batch import Inputs, Targets
+from bertjax.config import TaskConfig
+from bertjax.data.columns import LABELS, TEXTS, Columns
+from bertjax.data.examples import Example, as_text, is_missing
+from bertjax.data.tables import Expected, Record, read_tables
+from bertjax.data.units import Unit
+from bertjax.errors import UsageError, require
+from bertjax.model.heads import Network
+from bertjax.settings import TableSettings, TextSettings
+from bertjax.tokenizer import Tokenizer
+
+Prediction = dict[str, Any]
+Parser = Callable[[str, Record], Example]
+"""From a record and its place."""
+
+
+class Encoded(NamedTuple):
+    units: list[Unit]
+    cut: bool = False
+    """Whether some of the text was left out."""
+    notes: Any = None
+    """Whatever the task needs to decode the outputs."""
+
+
+@dataclass(frozen=True)
+class TextTask(ABC):
+    """All that is needed to run a network over a file."""
+
+    config: TaskConfig
+    tokenizer: Tokenizer = field(hash=False)
+
+    head: ClassVar[str] = "sequence"
+    usual_header: ClassVar[tuple[str, ...]] = ()
+    """For the task's published files, if they have no header."""
+
+    @property
+    def every_token(self) -> bool:
+        """Whether there may be an output for each token, and not just one for each sequence."""
+        return self.head != "sequence"
+
+    @abstractmethod
+    def parser(self, columns: Columns, settings: Any, labelled: bool) -> Parser:
+        """For a table with these columns. Raises a UsageError if they will not do."""
+
+    @abstractmethod
+    def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
+        """The units' labels and weights matter only in `training`."""
+
+    def forward(self, network: Network, inputs: Inputs, columns: Array) -> Array:
+        """[rows, slots, outputs]."""
+        return network(inputs, {self.head: columns})[self.head]
+
+    @abstractmethod
+    def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
+        """From [slots, outputs] for each of the example's units."""
+
+    def plain_format(self, labelled: bool) -> Any:
+        return "delimited" if labelled or self.config.pair else "lines"
+
+    def read(self, data: Any, settings: TextSettings, labelled: bool = False) -> Iterator[Example]:
+        def suffices(columns: Columns) -> bool:
+            try:
+                return bool(self.parser(columns, settings, labelled))
+            except UsageError:
+                return False
+
+        expected = Expected(self.plain_format(labelled), suffices, self.usual_header, labelled)
+        for columns, records in read_tables(data, settings, expected):
+            parse = self.parser(columns, settings, labelled) if columns.names else None
+            for place, record in records:
+                try:
+                    require(parse, "the record is empty.")
+                    example = parse(f"{columns.table}, {place}", record)  # type: ignore[misc]
+                except UsageError as error:
+                    raise UsageError(f"{columns.table}, {place}: {error}") from None
+                yield example
+
+    def text_column(
+        self, columns: Columns, settings: TextSettings, *tiers: str, what: str = "the text"
+    ) -> str:
+        remembered = (*self.config.text_columns, None)[0]
+        return columns.need(
+            what, settings.text_column, *(tiers or TEXTS), flag="--text-column", remembered=remembered
+        )
+
+    def label_column(
+        self, columns: Columns, settings: TableSettings, *tiers: str, what: str = "the label"
+    ) -> str:
+        remembered = self.config.label_column
+        return columns.need(
+            what, settings.label_column, *(tiers or LABELS), flag="--label-column", remembered=remembered
+        )
+
+    def sequence(
+        self, first: Sequence[int], second: Sequence[int] | None = None
+    ) -> tuple["array[int]", tuple[int, int]]:
+        """The ids of `[CLS] first [SEP]` or `[CLS] first [SEP] second [SEP]`, and its segments' lengths."""
+        cls, sep = self.tokenizer.special_id("cls"), self.tokenizer.special_id("sep")
+        ids = array("i", [cls, *first, sep] if second is None else [cls, *first, sep, *second, sep])
+        return ids, (len(first) + 2, len(ids) - len(first) - 2)
+
+    def cut_sequence(
+        self, first: Sequence[int], second: Sequence[int] | None = None
+    ) -> tuple["array[int]", tuple[int, int], bool]:
+        """The same within `max_len`, and whether it was cut. The longer text loses its end, as in transformers."""
+        if second is None:
+            room = self.config.max_len - 2
+            return *self.sequence(first[:room]), len(first) > room
+        room = self.config.max_len - 3
+        kept = min(len(first), max(room - len(second), (room + (len(first) > len(second))) // 2))
+        return *self.sequence(first[:kept], second[: room - kept]), len(first) + len(second) > room
+
+
+class LabelledTask(TextTask):
+    """And to train it and score it."""
+
+    max_len: ClassVar[int] = 128
+    """The default."""
+    metrics: ClassVar[tuple[str, ...]]
+    """The scores to report. The first ranks a run's epochs."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.config.labels) or 1
+
+    def read_labelled(self, data: Any, settings: TableSettings) -> list[Example]:
+        examples = list(self.read(data, settings, labelled=True))
+        require(examples, f"{data if isinstance(data, str) else 'the data'} holds no examples.")
+        return examples
+
+    def learn(self, examples: list[Example]) -> TaskConfig:
+        """The config, with what the training examples settle: the labels, for one."""
+        return self.config
+
+    def needs(self, example: Example) -> Iterable[Hashable]:
+        """The labels that a model must have to get the example right."""
+        return ()
+
+    def subject(self, example: Example) -> str:
+        """Examples with the same subject give each other away, so a split keeps them together."""
+        return "\n".join(example.texts)
+
+    def check(self, examples: list[Example]) -> None:
+        """Raises a UsageError if they cannot be scored."""
+
+    @abstractmethod
+    def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
+        """[rows, slots]. The step weighs them by the targets' weights."""
+
+    @abstractmethod
+    def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
+        """Those in `metrics`, at least."""
+
+
+def text_of(record: Record, column: str, labelled: bool) -> str:
+    """An empty text cannot be learnt from. It does get a prediction, so that the output's lines stay in step."""
+    text = as_text(record.get(column))
+    if column not in record or (labelled and not text.strip()):
+        raise UsageError(f"the {column} is missing.")
+    return text
+
+
+def label_of(record: Record, column: str) -> Any:
+    if is_missing(record.get(column)):
+        raise UsageError("the label is missing.")
+    return record[column]
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)

@@ -1,0 +1,185 @@
+"""Answer spans, as in SQuAD: where in a passage the answer to a question starts and ends."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bertjax.batch import Inputs, Targets
+from bertjax.config import TaskConfig
+from bertjax.data.columns import Columns
+from bertjax.data.examples import Example, as_list, as_text, is_missing, unpacked
+from bertjax.data.tables import Record
+from bertjax.data.units import Unit
+from bertjax.data.windows import tokens_within, windows, with_marks
+from bertjax.errors import UsageError, require
+from bertjax.model.layers import gather
+from bertjax.settings import TableSettings, TextSettings
+from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
+from bertjax.tasks.losses import log_softmax_within
+from bertjax.tasks.metrics import answer_scores
+
+MAX_QUESTION_TOKENS = 64
+MAX_ANSWER_TOKENS = 30
+_OTHER, _START, _END = 1, 2, 4
+"""Bits of a token's label. An unused slot has none."""
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int | None
+
+
+class Span(LabelledTask):
+    """An example's texts are its question and its passage. Its label lists the accepted answers, if any."""
+
+    head = "span"
+    max_len = 384
+    metrics = "f1", "exact_match"
+
+    @property
+    def outputs(self) -> int:
+        return 2
+
+    def plain_format(self, labelled: bool) -> str:
+        return "delimited"
+
+    def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
+        listed = columns.has("text", "text_pair")
+        question = self.text_column(columns, settings, "question query", "text" * listed, what="the question")
+        passage = columns.need(
+            "the passage",
+            settings.pair_column,
+            "context passage paragraph text_pair",
+            "text document",
+            flag="--pair-column",
+            remembered=(*self.config.text_columns, None, None)[1],
+        )
+        label = (
+            self.label_column(columns, settings, "answers answer answer_text", what="the answers")
+            if labelled
+            else None
+        )
+
+        def parse(place: str, record: Record) -> Example:
+            texts = text_of(record, question, labelled), text_of(record, passage, labelled)
+            return Example(place, texts, label and _answers(record, label), unpacked(record.get("id")))
+
+        return parse
+
+    def read(self, data: Any, settings: TextSettings, labelled: bool = False) -> Iterator[Example]:
+        for number, example in enumerate(super().read(data, settings, labelled)):
+            yield example if isinstance(example.id, str | int) else example._replace(id=number)
+
+    def learn(self, examples: list[Example]) -> TaskConfig:
+        require(any(each.label for each in examples), "no training question has an answer.")
+        return replace(self.config, pair=True, abstains=not all(each.label for each in examples))
+
+    def subject(self, example: Example) -> str:
+        return example.texts[1]
+
+    def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
+        distinct = list({each.texts[1] for each in examples})
+        passages = dict(zip(distinct, self.tokenizer.locate(distinct), strict=True))
+        questions = self.tokenizer.encode([each.texts[0] for each in examples])
+        limit = min(MAX_QUESTION_TOKENS, (self.config.max_len - 3) // 2)
+        for example, whole in zip(examples, questions, strict=True):
+            question, (ids, offsets, _) = whole[:limit], passages[example.texts[1]]
+            answer = tokens_within(offsets, _locate(example)) if training and example.label else range(0)
+            found = list(windows(len(ids), self.config.max_len - 3 - len(question), self.config.stride))
+            units = []
+            for tokens, _ in found:
+                sequence, parts = self.sequence(question, ids[tokens.start : tokens.stop])
+                labels, weights = np.full(len(sequence), _OTHER, np.int8), np.zeros(len(sequence), np.int8)
+                # A window that lacks the answer, or part of it, should point at [CLS].
+                inside = answer and answer[0] in tokens and answer[-1] in tokens
+                for bit, end in (_START, 0), (_END, -1):
+                    column = parts[0] + answer[end] - tokens.start if inside else 0
+                    labels[column] |= bit
+                    weights[column] += 1
+                units.append(Unit(sequence, parts, np.arange(len(sequence), dtype=np.int16), labels, weights))  # type: ignore[arg-type]
+            yield Encoded(units, len(whole) > limit, (offsets, found))
+
+    def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
+        labels = jnp.int32(targets.labels)
+        sequences = gather(jnp.asarray(inputs.sequence_ids), jnp.asarray(targets.positions)) * (labels > 0)
+        wanted = (labels[..., None] & jnp.array([_START, _END])) > 0
+        return -(log_softmax_within(logits, sequences) * wanted).sum(-1) / jnp.maximum(wanted.sum(-1), 1)
+
+    def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
+        offsets, found = encoded.notes
+        candidates, nothing = [], []
+        for unit, (tokens, own), logits in zip(encoded.units, found, outputs, strict=True):
+            chances = softmax(logits.T)
+            nothing.append((logits[0].sum(), chances[0, 0] * chances[1, 0]))
+            if not own:
+                continue
+            # As in the released code, an answer starts in the window that shows the most around its start.
+            shift = unit.parts[0] - tokens.start
+            starts = np.arange(own.start, own.stop)[:, None]
+            ends = np.minimum(starts + np.arange(MAX_ANSWER_TOKENS), tokens[-1])
+            sums = logits[starts + shift, 0] + logits[ends + shift, 1]
+            best = np.unravel_index(sums.argmax(), sums.shape)
+            first, last = starts[best[0], 0], ends[best]
+            candidates.append((sums[best], chances[0, first + shift] * chances[1, last + shift], first, last))
+        if not candidates or (self.config.abstains and min(nothing)[0] > max(candidates)[0]):
+            return {
+                "id": example.id,
+                "answer": "",
+                "start": None,
+                "end": None,
+                "score": float(min(nothing)[1]),
+            }
+        _, score, first, last = max(candidates)
+        start, end = with_marks(example.texts[1], offsets[first, 0], offsets[last, 1])
+        answer = example.texts[1][start:end]
+        return {"id": example.id, "answer": answer, "start": start, "end": end, "score": float(score)}
+
+    def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
+        truth = [[answer.text for answer in each.label] for each in examples]
+        return answer_scores(truth, [each["answer"] for each in predictions])
+
+
+def _answers(record: Record, column: str) -> tuple[Answer, ...]:
+    """From SQuAD's list of dicts, Hugging Face's dict of lists, a list of texts, or one text."""
+    if str(record.get("isimpossible")).lower() == "true":
+        return ()
+    cell = label_of(record, column)
+    given = unpacked(cell) if column != "answertext" else cell
+    if isinstance(given, Mapping) and not isinstance(given.get("text"), str):
+        texts = as_list(given.get("text"), "answers' texts")
+        starts = as_list(given.get("answer_start", []), "answers' starts") + [None] * len(texts)
+        given = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=False)]
+    if not isinstance(given, list | tuple):
+        given = [
+            given
+            if isinstance(given, Mapping)
+            else {"text": given, "answer_start": record.get("answerstart")}
+        ]
+    answers = []
+    for each in (each if isinstance(each, Mapping) else {"text": each} for each in given):
+        text, start = as_text(each.get("text")), each.get("answer_start")
+        require(text.strip(), "an answer has no text.")
+        whole = "" if is_missing(start) else str(start).strip().removesuffix(".0")
+        answers.append(Answer(text, int(whole) if whole.isdecimal() else None))
+    return tuple(answers)
+
+
+def _locate(example: Example) -> tuple[int, int]:
+    """The first answer's characters. Its stated start is a hint, since tools count emoji and CRLF differently."""
+    (text, hint), passage = example.label[0], example.texts[1]
+    text = text.strip()
+    if hint is None or not passage.startswith(text, hint):
+        # Without a hint, a whole word comes before part of one.
+        whole_word = rf"(?<!\w){re.escape(text)}(?!\w)" if hint is None else "(?!)"
+        starts = [each.start() for each in re.finditer(whole_word, passage)]
+        starts = starts or [each.start() for each in re.finditer(re.escape(text), passage)]
+        if not starts:
+            raise UsageError(f'{example.place}: the answer "{text[:60]}" is not in its passage.')
+        wanted = hint or 0
+        hint = min(starts, key=lambda each: abs(each - wanted))
+    return hint, hint + len(text)

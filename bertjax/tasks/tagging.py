@@ -1,0 +1,201 @@
+"""Named entities, from words with tags or from character spans. Both are held as spans."""
+
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bertjax.batch import Inputs, Targets
+from bertjax.config import TaskConfig
+from bertjax.data.columns import Columns
+from bertjax.data.conll import TAG
+from bertjax.data.examples import Example, as_list, as_text
+from bertjax.data.labels import Numbering, class_name, class_names
+from bertjax.data.tables import Record
+from bertjax.data.units import Unit
+from bertjax.data.windows import UNSPACED, stripped, tokens_within, windows, with_marks
+from bertjax.errors import UsageError, require
+from bertjax.settings import TableSettings
+from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
+from bertjax.tasks.losses import cross_entropy
+from bertjax.tasks.metrics import entity_scores
+from bertjax.tokenizer import Located
+
+_UNSPACED = re.compile(f"[{UNSPACED}]")
+
+
+class Entity(NamedTuple):
+    start: int
+    end: int
+    type: str
+
+
+class Tagging(LabelledTask):
+    """The model tags the first piece of each word in IOB2. An example's label lists its entities."""
+
+    head = "tag"
+    metrics = "f1", "precision", "recall"
+
+    @cached_property
+    def _numbering(self) -> Numbering:
+        return Numbering(self.config.labels)
+
+    def plain_format(self, labelled: bool) -> str:
+        return "conll" if labelled else "lines"
+
+    def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
+        tags = columns.find(settings.label_column, "ner_tags", "tags", flag="--label-column")
+        wordwise = "tokens words" if labelled and tags else ""
+        text = self.text_column(columns, settings, wordwise, "text", "tokens words", "sentence")
+        names = "ner_tags", "tags", "entities spans", "labels label"
+        label = (
+            self.label_column(columns, settings, *names, what="the tags or entities") if labelled else None
+        )
+
+        def parse(place: str, record: Record) -> Example:
+            labels = label and as_list(label_of(record, label), "tags or entities")
+            if isinstance(record.get(text), str | float | None):
+                whole = text_of(record, text, labelled)
+                return Example(place, (whole,), label and _given_spans(whole, labels or []))
+            words = [as_text(each) for each in as_list(record[text], "words")]
+            starts = accumulate((len(each) + 1 for each in words), initial=0)
+            spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
+            return Example(place, (" ".join(words),), label and _tagged(spans, labels or []), words=spans)
+
+        return parse
+
+    def learn(self, examples: list[Example]) -> TaskConfig:
+        types = class_names(entity.type for each in examples for entity in each.label)
+        require(types, "the training data has no entities.")
+        return replace(self.config, labels=("O", *(f"{part}-{each}" for each in types for part in "BI")))
+
+    def needs(self, example: Example) -> Iterable[Hashable]:
+        return [each.type.casefold() for each in example.label]
+
+    def check(self, examples: list[Example]) -> None:
+        types = Numbering(list(dict.fromkeys(filter(None, (_split(each)[1] for each in self.config.labels)))))
+        for example in examples:
+            for entity in example.label:
+                types.of(entity.type, example)
+
+    def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
+        located = self.tokenizer.locate([each.texts[0] for each in examples])
+        for example, tokens in zip(examples, located, strict=True):
+            # Training covers the words as the tokenizer finds them, since that is how raw text will come.
+            firsts, spans = _words(example._replace(words=None) if training else example, tokens)
+            tags = np.zeros(len(firsts), np.int32)
+            for entity in example.label if training else ():
+                for place in (covered := tokens_within(spans, entity[:2])):
+                    tags[place] = self._numbering.of(
+                        f"{'I' if place > covered[0] else 'B'}-{entity.type}", example
+                    )
+            units = []
+            for window, own in windows(len(tokens.ids), self.config.max_len - 2, self.config.stride):
+                mine = slice(*np.searchsorted(firsts, [own.start, own.stop]))
+                ids, parts = self.sequence(tokens.ids[window.start : window.stop])
+                columns: Any = firsts[mine] - window.start + 1
+                units.append(Unit(ids, parts, columns, tags[mine].tolist(), [1] * len(columns)))
+            yield Encoded(units, notes=spans)
+
+    def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
+        return cross_entropy(logits, jnp.int32(targets.labels))
+
+    def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
+        text, spans, chances = example.texts[0], encoded.notes, softmax(np.concatenate(outputs))
+        entities = []
+        for first, stop, kind in runs_of([self.config.labels[each] for each in chances.argmax(-1).tolist()]):
+            start, end = with_marks(text, spans[first, 0], spans[stop - 1, 1])
+            score = float(chances[first:stop].max(-1).mean())
+            entities.append(
+                {"start": start, "end": end, "label": kind, "text": text[start:end], "score": score}
+            )
+        return {"entities": entities}
+
+    def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
+        truth = {(n, *e[:2], e.type.casefold()) for n, each in enumerate(examples) for e in each.label}
+        guesses = {
+            (n, e["start"], e["end"], e["label"].casefold())
+            for n, each in enumerate(predictions)
+            for e in each["entities"]
+        }
+        return entity_scores(truth, guesses)
+
+
+def _split(tag: str) -> tuple[str, str]:
+    """Its prefix and its type. A tag without a prefix goes on with whatever of its type stands before it."""
+    if tag in ("O", "o"):
+        return "O", ""
+    return (tag[0].upper(), tag[2:]) if TAG.fullmatch(tag) else ("I", tag)
+
+
+def runs_of(tags: Sequence[str]) -> Iterator[Entity]:
+    """The entities in IOB1, IOB2, BIOES or BILOU tags, counted in words."""
+    start, current, closed = 0, "", False
+    for place, (prefix, kind) in enumerate(map(_split, [*tags, "O"])):
+        if kind.casefold() != current.casefold() or prefix in "BSU" or closed:
+            if current:
+                yield Entity(start, place, current)
+            start, current = place, kind
+        closed = prefix in "ELSU"
+
+
+def _words(example: Example, tokens: Located) -> tuple[np.ndarray, np.ndarray]:
+    """The first token of each word that has one, and those words' characters."""
+    offsets, text = tokens.offsets, example.texts[0]
+    if example.words is not None:
+        spans = np.array(example.words, int).reshape(-1, 2)
+        firsts = np.searchsorted(offsets[:, 0], spans[:, 0])
+        kept = firsts < np.searchsorted(offsets[:, 0], spans[:, 1])
+        return firsts[kept], spans[kept]
+    begins = np.diff(tokens.words, prepend=-1) != 0
+    if not text.isascii():  # Where words are not set apart, any piece may begin one.
+        for place in np.flatnonzero(~begins):
+            start = offsets[place, 0]
+            begins[place] = start >= offsets[place - 1, 1] and bool(
+                _UNSPACED.search(text, start - 1, start + 1)
+            )
+    firsts = np.flatnonzero(begins)
+    lasts = np.append(firsts[1:], len(offsets))[: len(firsts)] - 1
+    return firsts, np.stack([offsets[firsts, 0], offsets[lasts, 1]], 1)
+
+
+def _tagged(words: list[tuple[int, int]], tags: list[Any]) -> tuple[Entity, ...]:
+    require(len(tags) == len(words), f"there are {len(words)} words and {len(tags)} tags.")
+    for tag in tags:
+        if not (isinstance(tag, str) and TAG.fullmatch(tag)):
+            raise UsageError(f"expected a tag such as O, B-PER or I-PER, not {tag!r:.60}.")
+    return tuple(Entity(words[first][0], words[stop - 1][1], kind) for first, stop, kind in runs_of(tags))
+
+
+def _given_spans(text: str, given: list[Any]) -> tuple[Entity, ...]:
+    """From dicts of `start` and `end` (or `span`) with `label` or `type`, or from lists of those three."""
+    entities = []
+    for each in given:
+        try:
+            if isinstance(each, Mapping):
+                start, end = each["span"] if "span" in each else (each["start"], each["end"])
+                kind, quoted = (
+                    each["label" if "label" in each else "type"],
+                    each.get("text", each.get("name")),
+                )
+            else:
+                (start, end, kind), quoted = each, None
+            fits = 0 <= start < end <= len(text) and text[start:end].strip()
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"an entity needs a start, an end and a label, unlike {each!r:.80}.") from None
+        require(fits, f"the entity at {start} to {end} is not within the text's {len(text)} characters.")
+        require(
+            quoted is None or as_text(quoted).strip() == text[start:end].strip(),
+            f"characters {start} to {end} are {text[start:end]!r:.60}, not the entity {quoted!r:.60}.",
+        )
+        entities.append(Entity(*stripped(text, int(start), int(end)), class_name(kind)))
+    ordered = sorted(set(entities))
+    for before, after in pairwise(ordered):
+        require(before.end <= after.start, f"the entities at {before.start} and {after.start} overlap.")
+    return tuple(ordered)

@@ -1,0 +1,149 @@
+"""finetune: a model and labelled examples to a run."""
+
+from dataclasses import replace
+from typing import Any
+
+from bertjax import inference, runs, runtime
+from bertjax.bert import Bert, load
+from bertjax.config import TaskConfig, TaskName
+from bertjax.data.batching import Epochs
+from bertjax.data.examples import Example, chunks, fingerprint, hold_out
+from bertjax.data.labels import Numbering
+from bertjax.data.units import Unit
+from bertjax.errors import require
+from bertjax.files import PathLike, as_path
+from bertjax.messages import log
+from bertjax.model.heads import abstract_network, with_precision
+from bertjax.presets import FinetuneRecipe, finetune_cadence, finetune_model, finetune_optimizer
+from bertjax.settings import FinetuneSettings
+from bertjax.tasks.base import LabelledTask
+from bertjax.tasks.catalog import TASKS, task_for
+from bertjax.tasks.finetuning import Finetuning
+from bertjax.training.fit import Judge, fit
+from bertjax.training.loop import Trainer
+from bertjax.weights import weights_of, with_weights
+from bertjax.workflows.common import announce, choose_layout, initial_weights, weights_fingerprint
+
+
+def finetune(
+    model: PathLike | Bert, *, task: TaskName, train: Any, dev: Any = None, out: PathLike, **settings: Any
+) -> Bert:
+    """Fine-tune in the folder `out`, or resume the run that is there. Returns the best epoch's model.
+
+    `train` and `dev` are files, or lists of dicts, data frames or Hugging Face datasets. Without `dev`, a
+    tenth of `train` is held out. `settings` are the fields of `FinetuneSettings`.
+    """
+    chosen, folder = FinetuneSettings.given(settings), as_path(out)
+    require(task in list(TASKS), f"task must be one of {', '.join(TASKS)}, not {task!r}.")
+    runs.require_usable(folder)
+    start = load(model)
+    job, training, held = _examples(_unlearnt(task, start, chosen), train, dev, chosen)
+    shape = finetune_model(chosen, start.config, pooled=job.head == "sequence")
+    kept = (
+        _with_same_head(job, start)
+        if (shape.bilstm, shape.features) == (start.config.bilstm, start.config.features)
+        else None
+    )
+    job = kept or job
+    job.check(held)
+    shape = replace(shape, outputs=job.outputs)
+
+    units = _units(job, start, training)
+    epochs = Epochs(units, chosen.batch_size, chosen.epochs, chosen.seed, shape.width)
+    optimizer = finetune_optimizer(chosen, shape, epochs.per_epoch * chosen.epochs)
+    layout = choose_layout(shape, epochs.shape.rows, epochs.shape.length, 0, chosen.accumulate)
+    recipe = FinetuneRecipe(shape, job.config, optimizer, chosen.batch_size, chosen.epochs, chosen.seed)
+    data = {"train": fingerprint(training), "dev": fingerprint(held)}
+    runs.open_run(folder, recipe, (job.head,), start.tokenizer, start=weights_fingerprint(start), **data)
+
+    exact = abstract_network(shape, [job.head], activation=start.network.encoder.activation)
+    network = with_precision(exact, runtime.matmul_type(chosen.precision))
+    announce(Bert(network, start.tokenizer), layout)
+    log.info(
+        f"Training: {task}, {chosen.epochs} x {epochs.per_epoch:,} steps of {chosen.batch_size} examples, "
+        f"peak rate {optimizer.lr:g} after {optimizer.warmup_steps:,} steps."
+    )
+    known = {
+        name: each for name, each in weights_of(start.network).items() if kept or name.startswith("encoder.")
+    }
+    # In float32, like `evaluate` and `predict`, so that all three agree.
+    predictor = inference.Predictor(network, job, "float32", None)
+    weights, result = fit(
+        Trainer(network, Finetuning(job, units, epochs), layout),
+        lambda: initial_weights(network, chosen.seed, known),
+        optimizer,
+        chosen.seed,
+        finetune_cadence(chosen, epochs.per_epoch),
+        Judge(lambda weights, _: predictor.score(weights, held), ranked_by=job.metrics[0]),
+        folder,
+    )
+    best = result["step"] // epochs.per_epoch
+    log.info("Kept epoch %d of %d, which has the best dev %s.", best, chosen.epochs, job.metrics[0])
+    tuned = Bert(with_weights(exact, weights), start.tokenizer, job.config)
+    tuned.summary = {"train_examples": len(training), "dev_examples": len(held), "best_epoch": best} | result
+    return tuned
+
+
+def _unlearnt(name: TaskName, start: Bert, chosen: FinetuneSettings) -> LabelledTask:
+    """The task as far as the settings decide it."""
+    named = (chosen.text_column or "", chosen.pair_column) if chosen.pair_column else (chosen.text_column,)
+    config = TaskConfig(
+        name,
+        chosen.max_len or min(TASKS[name].max_len, start.config.max_positions),
+        chosen.stride,
+        text_columns=tuple(each for each in named if each is not None),
+        label_column=chosen.label_column,
+        choice_columns=chosen.choice_columns,
+    )
+    return task_for(config, start.tokenizer)
+
+
+def _examples(
+    task: LabelledTask, train: Any, dev: Any, chosen: FinetuneSettings
+) -> tuple[LabelledTask, list[Example], list[Example]]:
+    """The task with its labels, and its training and dev examples."""
+    training = task.read_labelled(train, chosen)
+    task = task_for(task.learn(training), task.tokenizer)
+    if dev is None:
+        training, held = hold_out(training, task.subject, task.needs)
+    else:
+        held = task.read_labelled(dev, chosen)
+        seen = {each.texts for each in training}
+        leaked = sum(each.texts in seen for each in held)
+        if leaked > 0.05 * len(held):
+            log.warning(
+                f"{leaked:,} of the {len(held):,} dev examples are also trained on, which flatters the scores."
+            )
+    labels = task.config.labels
+    named = f" Labels: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}." if labels else ""
+    log.info(
+        f"Data: {len(training):,} training and {len(held):,} {'held-out' if dev is None else 'dev'} examples.{named}"
+    )
+    log.info("The first: %s", " | ".join(repr(each[:60]) for each in training[0].texts[:3]))
+    return task, training, held
+
+
+def _with_same_head(task: LabelledTask, start: Bert) -> LabelledTask | None:
+    """The task in the terms of the head that `start` has, if that head does the same job."""
+    old, new = start.task, task.config
+    if old is None or old.kind != new.kind or old.multi_label:
+        return None
+    if old.kind == "regress":
+        # Only if the values are of the sort that it gives already.
+        similar = abs(old.shift - new.shift) < 2 * old.scale and 0.2 < new.scale / old.scale < 5
+        return task_for(new, task.tokenizer, shift=old.shift, scale=old.scale) if similar else None
+    numbering = Numbering(old.labels)
+    by_number = {numbering.get(each): each for each in new.labels}
+    if by_number.keys() != set(range(len(old.labels))):
+        return None
+    return task_for(new, task.tokenizer, labels=tuple(by_number[n] for n in range(len(old.labels))))
+
+
+def _units(task: LabelledTask, start: Bert, examples: list[Example]) -> list[Unit]:
+    units, cut = [], 0
+    for chunk in chunks(examples, 2**20):
+        for encoded in inference.encode(task, start.config, chunk, training=True):
+            units += encoded.units
+            cut += encoded.cut
+    inference.report_cuts(cut, len(examples), task)
+    return units
