@@ -40,14 +40,19 @@ def examples(data, kind, count, part="train"):
     rows = (data / f"glue/SST-2/{part}.tsv").read_text().splitlines()[1:]
     short = [row.split("\t") for row in rng.sample(rows, len(rows))]
     articles = json.loads((data / "squad/dev-v1.1.json").read_text())["data"]
-    passages = [(" ".join(p["context"].split()), str(n % 2)) for n, a in enumerate(articles) for p in a["paragraphs"]]
+    passages = [
+        (" ".join(p["context"].split()), str(n % 2)) for n, a in enumerate(articles) for p in a["paragraphs"]
+    ]
     share = {"short": 0, "mixed": 0.1, "long": 1}[kind]
     return [rng.choice(passages) if rng.random() < share else each for each in short[:count]]
 
 
 def write_inputs(data, folder, kind, count):
     for part, limit in ("train", count), ("dev", None):
-        rows = [json.dumps({"text": text, "label": int(label)}) for text, label in examples(data, kind, limit, part)]
+        rows = [
+            json.dumps({"text": text, "label": int(label)})
+            for text, label in examples(data, kind, limit, part)
+        ]
         (folder / f"{part}.jsonl").write_text("\n".join(rows))
     (folder / "texts.txt").write_text("".join(f"{text}\n" for text, _ in examples(data, kind, count)))
 
@@ -65,7 +70,10 @@ def peer(job, model, lr, precision, folder, out):
         order = order or sorted(range(len(ids)), key=lambda each: -len(ids[each]))
         for first in range(0, len(order), BATCH_SIZE):
             chosen = order[first : first + BATCH_SIZE]
-            yield chosen, tokenizer.pad({"input_ids": [ids[each] for each in chosen]}, return_tensors="pt").to(device)
+            yield (
+                chosen,
+                tokenizer.pad({"input_ids": [ids[each] for each in chosen]}, return_tensors="pt").to(device),
+            )
 
     if job == "embed":
         encoder = transformers.AutoModel.from_pretrained(model, dtype=getattr(torch, precision)).to(device)
@@ -95,7 +103,9 @@ def peer(job, model, lr, precision, folder, out):
     texts, labels = read("dev")
     with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=rounded):
         network.eval()
-        right = sum((network(**batch).logits.argmax(1) == labels[n]).sum() for n, batch in batches(texts, None))
+        right = sum(
+            (network(**batch).logits.argmax(1) == labels[n]).sum() for n, batch in batches(texts, None)
+        )
     network.save_pretrained(out)
     print(json.dumps({"accuracy": right.item() / len(texts)}))
 
@@ -105,7 +115,9 @@ def timed(command, scratch):
     environment = os.environ | {"BERTJAX_CACHE": f"{scratch}/cache"}
     with open(f"{scratch}/stdout", "w+") as out, open(f"{scratch}/stderr", "w+") as log:
         started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=out, stderr=log, env=environment)
+        process = subprocess.Popen(
+            [sys.executable, *map(str, command)], stdout=out, stderr=log, env=environment
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
     if status:
@@ -119,7 +131,11 @@ def turn(contender, precision, job, model, lr, folder):
         if contender == "transformers":
             return timed([__file__, "--peer", job, model, lr, precision, folder, out], scratch)
         tune = ["--train", folder / "train.jsonl", "--dev", folder / "dev.jsonl", "--epochs", 1, "--lr", lr]
-        command = ["embed", model, folder / "texts.txt"] if job == "embed" else ["finetune", model, "--task", "classify", *tune]
+        command = (
+            ["embed", model, folder / "texts.txt"]
+            if job == "embed"
+            else ["finetune", model, "--task", "classify", *tune]
+        )
         flags = ["--max-len", MAX_LEN[job], "--precision", precision, "--out", out, "--json"]
         return timed(["-m", "bertjax", *command, *flags], scratch)
 
@@ -135,7 +151,9 @@ def compare(case, data, rounds, precisions):
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(data, Path(folder), kind, int(count[0]) if count else None)
         # Contenders take turns, so that a slow spell of the machine falls on all of them.
-        turns = [{each: turn(*each, job, model, lr, Path(folder)) for each in contenders} for _ in range(rounds)]
+        turns = [
+            {each: turn(*each, job, model, lr, Path(folder)) for each in contenders} for _ in range(rounds)
+        ]
     medians = {each: statistics.median(result[each][0] for result in turns) for each in contenders}
     for contender, precision in contenders:
         # Embedding is compared at equal precision, which decides how exact the vectors are.

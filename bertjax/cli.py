@@ -1,5 +1,6 @@
 """The command line: flags in, a workflow called, the result printed."""
 
+import gc
 import json as json_module
 import os
 import sys
@@ -190,6 +191,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if list(arguments) == ["--version"]:
         print(f"bertjax {bj.__version__}")
         return
+    # By default Python walks all of JAX's objects again and again while examples are read.
+    gc.set_threshold(100_000)
     commands = prepare, pretrain, finetune, evaluate, predict, embed, fill_mask, export
     try:
         tyro.extras.subcommand_cli_from_dict(

@@ -3,18 +3,19 @@
 import os
 import re
 import shlex
+import tempfile
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from etils.epath import Path
 from flax import serialization, traverse_util
-from safetensors import SafetensorError, deserialize
+from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from bertjax.config import ModelConfig, TaskConfig
 from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, model_folder, new_folder, read_json, write_json
+from bertjax.files import PathLike, is_local, model_folder, new_folder, read_json, write_json
 from bertjax.messages import log
 from bertjax.model.heads import Network, abstract_network
 from bertjax.tokenizer import FILES as TOKENIZER_FILES
@@ -259,12 +260,10 @@ def _read_tensors(model: PathLike, folder: Path) -> dict[str, np.ndarray]:
 
 
 def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
-    # Not safetensors.numpy.load, which does not know bfloat16.
-    types = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "I64": "int64"}
-    return {
-        name: np.frombuffer(each["data"], types[each["dtype"]]).reshape(each["shape"])
-        for name, each in deserialize(file.read_bytes())
-    }
+    with tempfile.TemporaryDirectory() as scratch:
+        if not is_local(file):
+            file.copy(file := Path(scratch) / file.name)
+        return safetensors.load_file(file)
 
 
 def _conversion_command(model: PathLike) -> str:

@@ -20,7 +20,7 @@ from bertjax.training.loop import prefetched
 from bertjax.training.sharding import Layout, all_devices
 from bertjax.weights import Weights, with_weights
 
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16_384
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384
 """In a batch, on each device. A CPU is fastest while a batch's arrays stay in its cache."""
 _CHUNK_CHARACTERS = 2**19
 """Enough to pack well, and few enough to hold with their outputs."""

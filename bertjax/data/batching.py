@@ -9,7 +9,9 @@ import numpy as np
 from bertjax.data.hashing import hash_of
 from bertjax.data.units import Placement, Shape, Unit
 
-_SHORTEST_ROW = 64
+_SHORTEST_ROW = 32
+_WORTH_COMPILING = 2**20
+"""Pairs of tokens in attention that shorter rows must save."""
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -107,9 +109,10 @@ def fill_batches(
     sizes = _sizes(units)[:-1]
     order = np.argsort(sizes[:, 0], kind="stable")
     waiting, lengths, slots = order.tolist(), sizes[order, 0].tolist(), sizes[:, 1].tolist()
-    most, first = max(slots, default=0), True
+    most, left, length, first = max(slots, default=0), sum(lengths), 0, True
     while waiting:
-        length = max(_SHORTEST_ROW, 2 ** (lengths[-1] - 1).bit_length())
+        needed = max(_SHORTEST_ROW, 2 ** (lengths[-1] - 1).bit_length())
+        length = needed if first or left * (length - needed) > _WORTH_COMPILING else length
         shape = Shape(
             rows or max(tokens // length, 1), length, length if every_token else max(length // 8, most)
         )
@@ -120,6 +123,7 @@ def fill_batches(
                 row.append(waiting.pop(index))
                 room, free = room - lengths.pop(index), free - slots[row[-1]]
             placed.append(row)
+            left -= shape.length - room
         if first and not waiting:  # A call with a few texts should not cost a whole batch.
             shape = shape._replace(rows=min(shape.rows, 4 ** -(-(len(placed) - 1).bit_length() // 2)))
         first = False

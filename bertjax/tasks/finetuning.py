@@ -1,6 +1,9 @@
 """A labelled task's examples, as the loop takes them."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from bertjax.batch import Batch
 from bertjax.data.batching import Epochs
@@ -17,9 +20,17 @@ class Finetuning:
     units: list[Unit]
     epochs: Epochs
 
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        """The ids that occur, in order. Batches number tokens by their place here."""
+        return np.flatnonzero(
+            np.bincount(np.frombuffer(b"".join(each.token_ids for each in self.units), "i"))
+        )
+
     def batch(self, step: int) -> Batch:
         inputs, targets = lay_out(self.units, self.epochs.placement(step))
-        return Batch(inputs, {self.task.head: targets})
+        renumbered = np.searchsorted(self.tokens, inputs.token_ids).astype(np.int32)
+        return Batch(inputs._replace(token_ids=renumbered), {self.task.head: targets})
 
     def measure(self, network: Network, batch: Batch, randomness: Randomness | None) -> Measures:
         ((head, targets),) = batch.targets.items()

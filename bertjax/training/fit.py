@@ -18,6 +18,7 @@ from bertjax.training.loop import Diverged, Step, Trainer, require_finite
 from bertjax.training.metrics import MetricsLog, Record, read_records
 from bertjax.training.optimizer import learning_rate, make_optimizer
 from bertjax.training.progress import Display
+from bertjax.training.sparse import UsedRows
 from bertjax.training.step import Scalars, State
 from bertjax.weights import Weights, weights_of
 
@@ -41,6 +42,7 @@ def fit(
     cadence: Cadence,
     judge: Judge,
     folder: Path,
+    used: UsedRows | None = None,
 ) -> tuple[Weights, Record]:
     """The resulting weights, and their step and held-out scores with the whole run's speed."""
     done, shapes = checkpoint.latest_step(folder), weights_of(trainer.network)
@@ -52,14 +54,15 @@ def fit(
     if done == config.steps:
         log.info("The run is finished already.")
     else:
-        optimizer = make_optimizer(config)
+        optimizer, narrow = make_optimizer(config), used.narrow if used else dict
         if done:
             log.info("Resuming after step %d.", done)
-            state = State(restore(done), restore(done, "optimizer", jax.eval_shape(optimizer.init, shapes)))
+            like = jax.eval_shape(lambda each: optimizer.init(narrow(each)), shapes)
+            state = State(narrow(restore(done)), restore(done, "optimizer", like))
         else:
-            state = trainer.start(initial_weights(), optimizer)
+            state = trainer.start(narrow(initial_weights()), optimizer)
         steps = trainer.steps(state, optimizer, seed, range(done, config.steps))
-        weights, scores = _attend(steps, done, config, cadence, judge, folder)
+        weights, scores = _attend(steps, done, config, cadence, judge, folder, used)
 
     step, scores = checkpoint.best_of(folder) or (config.steps, scores)
     weights = weights if weights and step == config.steps else restore(step)
@@ -69,7 +72,13 @@ def fit(
 
 
 def _attend(
-    steps: Iterator[Step], done: int, config: OptimizerConfig, cadence: Cadence, judge: Judge, folder: Path
+    steps: Iterator[Step],
+    done: int,
+    config: OptimizerConfig,
+    cadence: Cadence,
+    judge: Judge,
+    folder: Path,
+    used: UsedRows | None,
 ) -> tuple[Weights, Scores]:
     """Logs, scores and saves the steps as they come. Returns the last one's weights and scores."""
     schedule, best = jax.jit(learning_rate(config)), checkpoint.best_of(folder)
@@ -91,8 +100,10 @@ def _attend(
                 continue
             record, seconds_per_step = interval.close(step.number)
             display.report(record, seconds_per_step)
-            if (scored or saved) and not _all_finite(state):
-                raise Diverged(step.number)
+            if scored or saved:
+                if not _all_finite(state):
+                    raise Diverged(step.number)
+                state = state._replace(weights=used.widen(state.weights, step.number)) if used else state
             scores = judge.score(state.weights, final) if scored else {}
             if scored:
                 require_finite(step.number, scores)

@@ -21,8 +21,11 @@ from bertjax.tasks.catalog import TASKS, task_for
 from bertjax.tasks.finetuning import Finetuning
 from bertjax.training.fit import Judge, fit
 from bertjax.training.loop import Trainer
+from bertjax.training.sparse import UsedRows
 from bertjax.weights import weights_of, with_weights
 from bertjax.workflows.common import announce, choose_layout, initial_weights, weights_fingerprint
+
+_TOKENS = "encoder.embeddings.tokens"
 
 
 def finetune(
@@ -68,14 +71,16 @@ def finetune(
     }
     # In float32, like `evaluate` and `predict`, so that all three agree.
     predictor = inference.Predictor(network, job, "float32", None)
+    batches = Finetuning(job, units, epochs)
     weights, result = fit(
-        Trainer(network, Finetuning(job, units, epochs), layout),
+        Trainer(network, batches, layout),
         lambda: initial_weights(network, chosen.seed, known),
         optimizer,
         chosen.seed,
         finetune_cadence(chosen, epochs.per_epoch),
         Judge(lambda weights, _: predictor.score(weights, held), ranked_by=job.metrics[0]),
         folder,
+        UsedRows(_TOKENS, known[_TOKENS], batches.tokens, optimizer),
     )
     best = result["step"] // epochs.per_epoch
     log.info("Kept epoch %d of %d, which has the best dev %s.", best, chosen.epochs, job.metrics[0])

@@ -1,0 +1,40 @@
+"""Training only those rows of a table that the data uses, with the result of training them all.
+
+A row that never has a gradient gets nothing from Adam but weight decay, which has a closed form. In a small
+model, updating the whole vocabulary's embeddings would take half of each fine-tuning step.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import Array
+
+from bertjax.config import OptimizerConfig
+from bertjax.training.optimizer import learning_rate
+from bertjax.weights import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class UsedRows:
+    name: str
+    initial: Array
+    """The whole table before the first step."""
+    rows: np.ndarray
+    """In order. Batches must number them by their place here."""
+    config: OptimizerConfig
+
+    def narrow(self, weights: Weights) -> Weights:
+        return weights | {self.name: weights[self.name][self.rows]}
+
+    def widen(self, weights: Weights, steps: int) -> Weights:
+        """Whole again, as after that many steps."""
+        trained, config = weights[self.name], self.config
+        rates = np.asarray(_rates(config), float)[:steps] * (not self.name.startswith(config.frozen))
+        table = np.asarray(self.initial) * np.float32(np.prod(1 - rates * config.weight_decay))
+        table[self.rows] = trained
+        return weights | {self.name: jax.device_put(table, trained.sharding)}
+
+
+def _rates(config: OptimizerConfig) -> Array:
+    return jax.jit(learning_rate(config))(np.arange(config.steps))
