@@ -159,8 +159,9 @@ def compare(case, data, rounds, precisions):
         # Embedding is compared at equal precision, which decides how exact the vectors are.
         lead = medians[contender, precision] / medians["bertjax", precision if job == "embed" else "auto"]
         seconds, peaks, accuracy = zip(*(result[contender, precision] for result in turns), strict=True)
+        times = ", ".join(f"{each:.0f}" for each in seconds)
         print(
-            f"| {case} | {contender} | {precision} | {', '.join(f'{each:.0f}' for each in seconds)} | {lead:.2f}x "
+            f"| {case} | {contender} | {precision} | {times} | {lead:.2f}x "
             f"| {max(peaks):,.0f} | {'' if accuracy[0] is None else f'{accuracy[0]:.3f}'} |",
             flush=True,
         )

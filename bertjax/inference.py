@@ -80,7 +80,8 @@ class Predictor:
         return {name: scores[name] for name in self.task.metrics}
 
     def _run(self, weights: Weights, units: list[Unit]) -> list[np.ndarray]:
-        running, found = [], {}
+        running = []
+        found: dict[int, np.ndarray] = {}
         with runtime.reusing_memory():
             for placement in fill_batches(units, self._tokens, self._rows, self.task.every_token):
                 inputs, targets = lay_out(units, placement)

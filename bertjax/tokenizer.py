@@ -42,7 +42,7 @@ class Located(NamedTuple):
     ids: list[int]
     offsets: np.ndarray
     """[tokens, 2]: each token's first character, and the one after its last."""
-    words: list[int]
+    words: list[Any]
     """The number of each token's word."""
 
 

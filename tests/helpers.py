@@ -8,7 +8,10 @@ import numpy as np
 from flax import nnx
 
 import bertjax as bj
+from bertjax.config import TaskConfig
 from bertjax.data.corpus import Split
+from bertjax.settings import TableSettings
+from bertjax.tasks.catalog import task_for
 from bertjax.tokenizer import Specials
 from bertjax.weights import weights_of, with_weights
 
@@ -62,6 +65,31 @@ def lively_network(config, heads=("mlm", "nsp"), dtype="float32"):
         for name, each in weights_of(network).items()
     }
     return with_weights(network, jax.device_put(weights))
+
+
+def toy_tokenizer():
+    letters = "abcdefghijklmnopqrstuvwxyzのはがきょう"
+    pieces = (*WORDS, *letters, *(f"##{each}" for each in letters), *".,?'")
+    return bj.Tokenizer((*Specials(), *pieces), strip_accents=True)
+
+
+def lively_bert(task=None, **changes):
+    """A random model over `toy_tokenizer`, with the head of `task` if one is given."""
+    tokenizer = toy_tokenizer()
+    job = task and task_for(task, tokenizer)
+    shape = {"vocab_size": len(tokenizer), "layers": 1, "width": 16, "heads": 2, "max_positions": 64}
+    head = {"outputs": job.outputs, "pooler": job.head == "sequence"} if job else {}
+    config = bj.model_config(**shape | head | changes)
+    return bj.Bert(lively_network(config, [job.head] if job else []), tokenizer, task)
+
+
+def toy_sentence(rng, low=2, high=10):
+    return " ".join(rng.choices(WORDS, k=rng.randint(low, high)))
+
+
+def read_examples(task, data, labelled=True, **settings):
+    job, chosen = task_for(TaskConfig(task, 32), toy_tokenizer()), TableSettings(**settings)
+    return job.read_labelled(data, chosen) if labelled else list(job.read(data, chosen))
 
 
 def assert_trees_close(actual, expected, tolerance):

@@ -68,8 +68,8 @@ class Epochs:
     def _batches(self, epoch: int) -> np.ndarray:
         """[steps, batch]: random batches, with members swapped until all hold about as many tokens."""
         order = np.argsort(hash_of(hash_of(self._seed, epoch), np.arange(self._none)))
-        rounds = np.append(order, [self._none] * (self.per_epoch * self._batch_size - self._none))
-        rounds = rounds.astype(int).reshape(self._batch_size, self.per_epoch)
+        rounds = np.full((self._batch_size, self.per_epoch), self._none)
+        rounds.flat[: len(order)] = order
         totals = self._tokens[rounds].sum(0)
         # The rearrangement algorithm: the lightest step gets each round's longest unit.
         for members in [*rounds] * 2:

@@ -15,7 +15,7 @@ _HEADINGS = {"word", "words", "token", "tokens", "text", "form"}
 
 
 def read_conll(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each sentence's place, and its `tokens` and `tags`. The word is the first column and the tag the last."""
+    """Each sentence's place, and its `tokens` and `tags`, from the first column and the last."""
     words: list[str] = []
     tags: list[str] = []
     first, started = 0, False

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 from bertjax.data.columns import key
 from bertjax.data.sources import MAX_LINE, Source
@@ -105,7 +106,7 @@ def _quotes_are_text(source: Source, separator: str, start: int, width: int) -> 
 def _rows(source: Source, separator: str, start: int, quoted: bool) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     lines, number = islice(source.lines(), start, None), start
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     try:
         reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=quoted)
         for number, cells in enumerate(reader, start + 1):

@@ -12,16 +12,20 @@ from bertjax.errors import UsageError, require
 from bertjax.messages import log
 
 MAX_CLASSES = 20_000
-_WHOLE = re.compile(r"(-?\d+)[.,]0+")
+_WHOLE = re.compile(r"(-?\d+)(\.0+|,00?)")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+
+
+def label_text(cell: Any) -> str:
+    cell = cell if isinstance(cell, str) else unpacked(cell)
+    if not isinstance(cell, str | Number):
+        raise UsageError(f"the label should be one name or number, not {cell!r:.60}.")
+    return str(cell).strip()
 
 
 def class_name(cell: Any) -> str:
     """The same for 1, 1.0 and " 1", since saving a table turns one into another."""
-    cell = cell if isinstance(cell, str) else unpacked(cell)
-    if not isinstance(cell, str | Number):
-        raise UsageError(f"the label should be one name or number, not {cell!r:.60}.")
-    name = str(cell).strip()
+    name = label_text(cell)
     return whole[1] if (whole := _WHOLE.fullmatch(name)) else name
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,7 @@ from bertjax.settings import TextSettings
 
 MAX_JSON_CHARACTERS = 2**30
 """A JSON document is held in memory. Every other format is streamed."""
+_LIST_CELL = re.compile(r'[,;\t]"?\[[][{"]')
 
 Record = dict[str, Any]
 """Cells by the `key` of their column."""
@@ -61,13 +63,11 @@ def _file(source: Source, settings: TextSettings, expected: Expected) -> Table:
         return _parquet(source)
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _table(source.name, _json(source))
-    if expected.plain == "conll" or suffix == ".conll":
+    spreadsheet = suffix in (".csv", ".tsv")
+    lists_in_cells = spreadsheet and any(map(_LIST_CELL.search, islice(source.lines(), 20)))
+    if suffix == ".conll" or (expected.plain == "conll" and not lists_in_cells):
         return _table(source.name, read_conll(source))
-    if (
-        expected.plain == "lines"
-        and suffix not in (".csv", ".tsv")
-        and not (settings.header or settings.text_column)
-    ):
+    if expected.plain == "lines" and not spreadsheet and not (settings.header or settings.text_column):
         lines = enumerate(source.lines(), 1)
         return _table(source.name, ((f"line {number}", line.removesuffix("\n")) for number, line in lines))
     names, rows = read_delimited(

@@ -37,7 +37,7 @@ def tokens_within(offsets: np.ndarray, span: Span) -> range:
 
 
 def with_marks(text: str, start: int, end: int) -> Span:
-    """A tokenizer that strips accents leaves a word's last one outside it, if that is a character of its own."""
+    """With any combining accent at its end, which a tokenizer that strips accents leaves out."""
     while end < len(text) and unicodedata.category(text[end]) == "Mn":
         end += 1
     return int(start), int(end)

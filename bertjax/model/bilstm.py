@@ -14,8 +14,8 @@ class LSTM(nnx.Module):
     """Left to right. Its state starts from zero in each sequence of a row."""
 
     def __init__(self, inputs: int, width: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.gates = Dense(inputs, 4 * width, dtype, rngs)
-        self.recurrent = initial_matrix(width, 4 * width, rngs)
+        self.gates = Dense(inputs, 4 * width, dtype, rngs, inputs**-0.5)
+        self.recurrent = initial_matrix(width, 4 * width, rngs, width**-0.5)
 
     def __call__(
         self, x: Float[Array, "rows length inputs"], sequence_ids: Int[Array, "rows length"]

@@ -15,17 +15,19 @@ from bertjax.model.bits import hash32
 from bertjax.model.matmul import matmul
 
 
-def initial_matrix(rows: int, columns: int, rngs: nnx.Rngs) -> nnx.Param:
-    """Normal with deviation 0.02, cut off at two deviations."""
-    return nnx.Param(_truncated_normal(rngs.params(), (rows, columns)))
+def initial_matrix(rows: int, columns: int, rngs: nnx.Rngs, deviation: float = 0.02) -> nnx.Param:
+    """Normal, cut off at two deviations."""
+    return nnx.Param(_truncated_normal(rngs.params(), (rows, columns), deviation))
 
 
-@partial(jax.jit, static_argnums=1)
-def _truncated_normal(key: Array, shape: tuple[int, int]) -> Array:
+@partial(jax.jit, static_argnums=(1, 2))
+def _truncated_normal(key: Array, shape: tuple[int, int], deviation: float) -> Array:
     first, second = jax.random.key_data(key)[-2:]
     bits = hash32(hash32(first, jnp.arange(math.prod(shape), dtype=jnp.uint32)), second)
     signed_uniform = ((bits >> 9) + 0.5) * 2.0**-22 - 1
-    return (0.02 * math.sqrt(2) * jax.lax.erf_inv(math.erf(math.sqrt(2)) * signed_uniform)).reshape(shape)
+    return (deviation * math.sqrt(2) * jax.lax.erf_inv(math.erf(math.sqrt(2)) * signed_uniform)).reshape(
+        shape
+    )
 
 
 def initial_vector(size: int, value: float) -> nnx.Param:
@@ -53,12 +55,14 @@ class Dense(nnx.Module):
     That is a `kernel` of [inputs, outputs], as in Flax, or a `weight` of [outputs, inputs], as in PyTorch.
     """
 
-    def __init__(self, inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, deviation: float = 0.02
+    ) -> None:
         self.narrows = outputs < inputs
         if self.narrows:
-            self.weight = initial_matrix(outputs, inputs, rngs)
+            self.weight = initial_matrix(outputs, inputs, rngs, deviation)
         else:
-            self.kernel = initial_matrix(inputs, outputs, rngs)
+            self.kernel = initial_matrix(inputs, outputs, rngs, deviation)
         self.bias = initial_vector(outputs, 0)
         self.dtype = dtype
 

@@ -113,7 +113,7 @@ class TextTask(ABC):
     def cut_sequence(
         self, first: Sequence[int], second: Sequence[int] | None = None
     ) -> tuple["array[int]", tuple[int, int], bool]:
-        """The same within `max_len`, and whether it was cut. The longer text loses its end, as in transformers."""
+        """The same within `max_len`, and whether it was cut. The longer text loses its end first."""
         if second is None:
             room = self.config.max_len - 2
             return *self.sequence(first[:room]), len(first) > room
@@ -164,10 +164,10 @@ class LabelledTask(TextTask):
 
 
 def text_of(record: Record, column: str, labelled: bool) -> str:
-    """An empty text cannot be learnt from. It does get a prediction, so that the output's lines stay in step."""
+    """An empty text cannot be learnt from. It gets a prediction, so that the output's lines stay in step."""
     text = as_text(record.get(column))
     if column not in record or (labelled and not text.strip()):
-        raise UsageError(f"the {column} is missing.")
+        raise UsageError("the text is missing.")
     return text
 
 

@@ -23,7 +23,7 @@ def _ratio(part: Any, whole: Any) -> float:
 
 
 def class_scores(truth: ArrayLike, guesses: ArrayLike, classes: int) -> dict[str, float]:
-    """`f1` is that of the second of two classes. With more it is `macro_f1`, the mean over those that occur."""
+    """`f1` is that of the second of two classes, or else `macro_f1`: the mean over those that occur."""
     truth, guesses = np.asarray(truth), np.asarray(guesses)
     right, actual, said = (
         np.bincount(each, minlength=classes).astype(float)

@@ -1,5 +1,6 @@
 """A class or a number for one text or a pair."""
 
+from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
 from bertjax.data.columns import LABELS, Columns
 from bertjax.data.examples import Example
-from bertjax.data.labels import Numbering, class_name, class_names, with_numbers
+from bertjax.data.labels import Numbering, class_name, class_names, label_text, with_numbers
 from bertjax.data.tables import Record
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
@@ -34,20 +35,20 @@ _PAIRS = [
 
 class SequenceTask(LabelledTask):
     label_names: ClassVar[tuple[str, ...]] = LABELS
+    as_label = staticmethod(class_name)
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
         texts = self._text_columns(columns, settings)
-        if self.config.pair not in (None, len(texts) == 2):
-            advice = " Name them with --text-column and --pair-column." * bool(self.config.pair)
-            raise columns.error(
-                "no pair of texts" if self.config.pair else "a pair, and the model reads one text", advice
-            )
+        if self.config.pair and len(texts) == 1:
+            raise columns.error("no pair of texts", " Name them with --text-column and --pair-column.")
+        if self.config.pair is False and len(texts) == 2:
+            raise columns.error("pairs, and the model reads one text", " Choose one with --text-column.")
         label = self.label_column(columns, settings, *self.label_names) if labelled else None
         require(label not in texts, f"the column {label} cannot be both the text and the label.")
 
         def parse(place: str, record: Record) -> Example:
             found = tuple([text_of(record, each, labelled) for each in texts])
-            return Example(place, found, label and class_name(label_of(record, label)))
+            return Example(place, found, label and self.as_label(label_of(record, label)))
 
         return parse
 
@@ -55,7 +56,7 @@ class SequenceTask(LabelledTask):
         if settings.pair_column:
             return [self.text_column(columns, settings), columns.named(settings.pair_column)]
         remembered = self.config.text_columns
-        if not settings.text_column and self.config.pair is not False:
+        if not settings.text_column and not (len(remembered) == 1 and columns.has(*remembered)):
             for pair in [remembered, *_PAIRS]:
                 if len(pair) == 2 and columns.has(*pair):
                     return [columns.named(each) for each in pair]
@@ -68,8 +69,9 @@ class SequenceTask(LabelledTask):
                 raise UsageError(f"{each.place}: pairs and single texts are mixed.")
         return replace(self.config, pair=pair)
 
+    @abstractmethod
     def target(self, example: Example) -> float:
-        raise NotImplementedError
+        """What the head should say."""
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         pieces = iter(self.tokenizer.encode([text for each in examples for text in each.texts]))
@@ -128,6 +130,7 @@ class Classification(SequenceTask):
 class Regression(SequenceTask):
     metrics: ClassVar[tuple[str, ...]] = "pearson", "spearman", "rmse"
     label_names = "label labels score value target", "rating stars similarity similarity_score"
+    as_label = staticmethod(label_text)
 
     def read_labelled(self, data: object, settings: TableSettings) -> list[Example]:
         return with_numbers(super().read_labelled(data, settings))

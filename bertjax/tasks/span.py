@@ -170,7 +170,7 @@ def _answers(record: Record, column: str) -> tuple[Answer, ...]:
 
 
 def _locate(example: Example) -> tuple[int, int]:
-    """The first answer's characters. Its stated start is a hint, since tools count emoji and CRLF differently."""
+    """The first answer's characters. Its stated start is a hint: tools count emoji and CRLF differently."""
     (text, hint), passage = example.label[0], example.texts[1]
     text = text.strip()
     if hint is None or not passage.startswith(text, hint):

@@ -116,14 +116,10 @@ def _examples(
         seen = {each.texts for each in training}
         leaked = sum(each.texts in seen for each in held)
         if leaked > 0.05 * len(held):
-            log.warning(
-                f"{leaked:,} of the {len(held):,} dev examples are also trained on, which flatters the scores."
-            )
-    labels = task.config.labels
+            log.warning(f"{leaked:,} of the {len(held):,} dev examples are also training examples.")
+    labels, other = task.config.labels, "held-out" if dev is None else "dev"
     named = f" Labels: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}." if labels else ""
-    log.info(
-        f"Data: {len(training):,} training and {len(held):,} {'held-out' if dev is None else 'dev'} examples.{named}"
-    )
+    log.info(f"Data: {len(training):,} training and {len(held):,} {other} examples.{named}")
     log.info("The first: %s", " | ".join(repr(each[:60]) for each in training[0].texts[:3]))
     return task, training, held
 

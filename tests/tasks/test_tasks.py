@@ -1,0 +1,234 @@
+"""Each task against transformers' model for it, through an export: the loss, and the predictions."""
+
+import json
+import random
+import unicodedata
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import bertjax as bj
+from bertjax.config import TaskConfig
+from bertjax.data.batching import Epochs
+from bertjax.data.units import lay_out
+from bertjax.settings import TableSettings
+from bertjax.tasks.catalog import task_for
+from bertjax.weights import weights_of
+from tests.helpers import assert_trees_close, lively_bert, toy_sentence, toy_tokenizer
+
+TAGS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
+
+
+def exported(bert, folder):
+    bert.export_hf(folder)
+    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+    model, report = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    again = bj.load(folder)
+    assert again.config == bert.config
+    if bert.task.kind != "regress":
+        assert again.task == bert.task
+        assert_trees_close(weights_of(again.network), weights_of(bert.network), 0)
+    return model.eval().requires_grad_(False), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def packed_loss(bert, records):
+    task = task_for(bert.task, bert.tokenizer)
+    units = [
+        unit
+        for each in task.encode(task.read_labelled(records, TableSettings()), True)
+        for unit in each.units
+    ]
+    placement = Epochs(units, len(units), 1, 0, 10**6).placement(0)
+    assert placement.shape.rows < len(units)
+    inputs, targets = lay_out(units, placement)
+    losses = jax.jit(
+        lambda: task.loss(task.forward(bert.network, inputs, targets.positions), inputs, targets)
+    )()
+    return float(np.sum(losses * targets.weights) / targets.weights.sum())
+
+
+def test_classification_of_pairs_that_are_cut_matches_transformers(tmp_path, messages):
+    rng, names = random.Random(0), ("bad", "fair", "good")
+    bert = lively_bert(TaskConfig("classify", 20, labels=names, pair=True))
+    model, tokenizer = exported(bert, tmp_path)
+    pairs = [(toy_sentence(rng, 1, 14), toy_sentence(rng, 1, 14)) for _ in range(40)]
+    labels = [rng.randrange(3) for _ in pairs]
+    theirs = model(
+        **tokenizer(pairs, padding=True, truncation=True, return_tensors="pt"), labels=torch.tensor(labels)
+    )
+    ours = bert.predict(pairs, all_scores=True)
+    np.testing.assert_allclose(
+        [list(each["scores"].values()) for each in ours], theirs.logits.softmax(1), atol=1e-5
+    )
+    assert [each["label"] for each in ours] == [
+        model.config.id2label[n] for n in theirs.logits.argmax(1).tolist()
+    ]
+    cut = sum(len(" ".join(each).split()) > 17 for each in pairs)
+    assert f"{cut} of 40 examples were cut" in messages()
+    records = [
+        {"premise": a, "hypothesis": b, "label": names[n].upper()}
+        for (a, b), n in zip(pairs, labels, strict=True)
+    ]
+    assert packed_loss(bert, records) == pytest.approx(theirs.loss.item(), abs=1e-5)
+
+
+def test_regression_matches_transformers_in_the_users_units(tmp_path):
+    rng, bert = random.Random(0), lively_bert(TaskConfig("regress", 20, shift=1900.0, scale=40.0))
+    model, tokenizer = exported(bert, tmp_path)
+    texts, years = [toy_sentence(rng) for _ in range(20)], [rng.uniform(1800, 2000) for _ in range(20)]
+    theirs = model(**tokenizer(texts, padding=True, return_tensors="pt"), labels=torch.tensor(years))
+    for each in bert, bj.load(tmp_path):
+        np.testing.assert_allclose(
+            [found["value"] for found in each.predict(texts)], theirs.logits[:, 0], atol=1e-2
+        )
+    records = [{"text": text, "value": year} for text, year in zip(texts, years, strict=True)]
+    assert packed_loss(bert, records) * 40**2 == pytest.approx(theirs.loss.item(), rel=1e-4)
+
+
+def test_any_number_of_choices_matches_transformers(tmp_path):
+    rng, bert = random.Random(0), lively_bert(TaskConfig("choice", 32))
+    model, tokenizer = exported(bert, tmp_path)
+    records = [
+        {
+            "question": toy_sentence(rng),
+            "choices": [toy_sentence(rng, 1, 3) for _ in range(2 + n % 4)],
+            "label": n % 2,
+        }
+        for n in range(12)
+    ]
+    losses = []
+    for record, ours in zip(records, bert.predict(records, all_scores=True), strict=True):
+        encoded = tokenizer(
+            [(record["question"], each) for each in record["choices"]], padding=True, return_tensors="pt"
+        )
+        theirs = model(**{k: v[None] for k, v in encoded.items()}, labels=torch.tensor([record["label"]]))
+        np.testing.assert_allclose(ours["scores"], theirs.logits[0].softmax(0), atol=1e-5)
+        assert ours["label"] == theirs.logits.argmax()
+        losses.append(theirs.loss)
+    assert packed_loss(bert, records) == pytest.approx(np.mean(losses), abs=1e-5)
+
+
+def test_answers_match_transformers(tmp_path):
+    rng, bert = random.Random(0), lively_bert(TaskConfig("squad", 64, abstains=False))
+    model, tokenizer = exported(bert, tmp_path)
+    passages = [toy_sentence(rng, 4, 45) for _ in range(12)]
+    records = [
+        {
+            "question": toy_sentence(rng),
+            "context": each,
+            "answers": {"text": [each[5:19]], "answer_start": [5]},
+        }
+        for each in passages
+    ]
+    losses = []
+    for record, ours in zip(records, bert.predict(records), strict=True):
+        encoded = tokenizer(record["question"], record["context"], return_tensors="pt")
+        first, last = (torch.tensor([encoded.char_to_token(each, sequence_index=1)]) for each in (5, 18))
+        theirs = model(**encoded, start_positions=first, end_positions=last)
+        inside = [n for n, each in enumerate(encoded.sequence_ids()) if each == 1]
+        starts, ends = theirs.start_logits[0].tolist(), theirs.end_logits[0].tolist()
+        _, start, end = max((starts[a] + ends[b], a, b) for a in inside for b in inside if 0 <= b - a < 30)
+        assert (
+            ours["answer"]
+            == record["context"][encoded.token_to_chars(start)[0] : encoded.token_to_chars(end)[1]]
+        )
+        losses.append(theirs.loss)
+    assert packed_loss(bert, records) == pytest.approx(np.mean(losses), abs=1e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_entities_match_the_transformers_pipeline(tmp_path, causal):
+    rng, bert = random.Random(0), lively_bert(TaskConfig("ner", 64, labels=TAGS), causal=causal)
+    model, tokenizer = exported(bert, tmp_path)
+    texts = [f"{toy_sentence(rng)} extra {toy_sentence(rng)}" for _ in range(8)]
+    theirs = transformers.pipeline(
+        "ner", model, tokenizer=tokenizer, aggregation_strategy="first", device="cpu"
+    )(texts)
+    ours = [each["entities"] for each in bert.predict(texts)]
+    assert any(ours) and [[(e["start"], e["end"], e["label"]) for e in each] for each in ours] == [
+        [(e["start"], e["end"], e["entity_group"]) for e in each] for each in theirs
+    ]
+    words, tags = [each.split() for each in texts], [3, 4, 1, *[0] * 30]
+    encoded = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
+    labels = [
+        [-100 if word is None or word == ids[n - 1] else tags[word] for n, word in enumerate(ids)]
+        for ids in map(encoded.word_ids, range(8))
+    ]
+    records = [{"tokens": each, "tags": [TAGS[n] for n in tags[: len(each)]]} for each in words]
+    assert packed_loss(bert, records) == pytest.approx(
+        model(**encoded, labels=torch.tensor(labels)).loss.item(), abs=1e-5
+    )
+
+
+def perfect_predictions(config, records):
+    """What a network would say if it had learnt each target exactly."""
+    task = task_for(config, toy_tokenizer())
+    examples = task.read_labelled(records, TableSettings())
+
+    def logits(unit):
+        labels = np.array(unit.labels, int)
+        return 9.0 * (np.eye(len(TAGS))[labels] if config.kind == "ner" else (labels[:, None] & [2, 4]) > 0)
+
+    both = zip(examples, task.encode(examples, training=True), task.encode(examples), strict=True)
+    return [task.decode(each, plain, list(map(logits, taught.units))) for each, taught, plain in both]
+
+
+AWKWARD = "İ 😀👩‍👩‍👧   [SEP]\u200b\tnaïve\r\n" + "bada " * 40
+NAME = unicodedata.normalize("NFD", "Zoé  Café")
+
+
+def test_answers_are_exact_slices_far_into_an_awkward_passage():
+    passage = f"{AWKWARD}{NAME}, {AWKWARD}"
+    answers = [{"text": NAME, "answer_start": len(AWKWARD) + 4}], [{"text": "naïve"}], []
+    records = [
+        {"id": f"q{n}", "question": "kida?", "context": passage, "answers": a} for n, a in enumerate(answers)
+    ]
+    found = perfect_predictions(TaskConfig("squad", 32, abstains=True), records)
+    assert [(each["id"], each["answer"], each["start"]) for each in found] == [
+        ("q0", NAME, len(AWKWARD)),
+        ("q1", "naïve", AWKWARD.index("naïve")),
+        ("q2", "", None),
+    ]
+    with pytest.raises(bj.UsageError, match='row 1: the answer "Rome" is not in its passage'):
+        perfect_predictions(TaskConfig("squad", 32), [records[0] | {"answers": ["Rome"]}])
+
+
+def test_entities_are_exact_slices_across_windows_and_within_unspaced_text():
+    text = f"{AWKWARD}{NAME} {AWKWARD}きょうはのはき"
+    spans = [(len(AWKWARD), len(AWKWARD + NAME), "PER"), (len(text) - 7, len(text) - 4, "LOC")]
+    found, empty = perfect_predictions(
+        TaskConfig("ner", 16, labels=TAGS),
+        [{"text": text, "entities": spans}, {"text": "\u200b", "entities": []}],
+    )
+    assert [(e["start"], e["end"], e["label"]) for e in found["entities"]] == spans
+    assert [e["text"] for e in found["entities"]] == [NAME, "きょう"] and empty == {"entities": []}
+
+
+def test_a_word_without_tokens_shifts_no_tag():
+    record = {"tokens": ["\u200b", "", "kida", "\ufe0f", "Zoé"], "tags": ["O", "O", "B-LOC", "O", "B-PER"]}
+    (found,) = perfect_predictions(TaskConfig("ner", 16, labels=TAGS), [record])
+    assert [(e["text"], e["label"]) for e in found["entities"]] == [("kida", "LOC"), ("Zoé", "PER")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "part"),
+    [
+        ({"bilstm": True, "pooler": False}, "a BiLSTM"),
+        ({"features": (0, 1), "pooler": False}, "other layers"),
+        ({"causal": True}, "last token"),
+    ],
+)
+def test_a_variant_reads_the_whole_of_its_own_text_and_is_not_exported_as_something_else(
+    tmp_path, changes, part
+):
+    bert = lively_bert(TaskConfig("regress", 32), **changes)
+    texts = ["bada bale kida", "bada bale suru", "moni", "bada bale kida"]
+    packed = [each["value"] for each in bert.predict(texts)]
+    assert abs(packed[0] - packed[1]) > 1e-4 and packed[0] == pytest.approx(packed[3], abs=1e-5)
+    assert bert.predict(texts[1:2])[0]["value"] == pytest.approx(packed[1], abs=1e-5)
+    with pytest.raises(bj.UsageError, match=part):
+        bert.export_hf(tmp_path / "out")

@@ -1,0 +1,216 @@
+import json
+import random
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+
+import bertjax as bj
+from bertjax.cli import main
+from bertjax.config import TaskConfig
+from bertjax.inference import Predictor
+from bertjax.training.metrics import read_records
+from bertjax.weights import weights_of
+from tests.helpers import (
+    TINY_HUB_MODEL,
+    assert_trees_close,
+    command,
+    files_of,
+    finish,
+    flags,
+    lively_bert,
+    toy_sentence,
+)
+
+QUICK = {"task": "classify", "epochs": 3, "batch_size": 16, "lr": 0.01, "precision": "float32"}
+
+
+def reviews(count, seed=0):
+    rng = random.Random(seed)
+    return [
+        {"text": f"{toy_sentence(rng, 1, 5)} {'yz'[n % 2]}", "label": ("Yes, good", "bad")[n % 2]}
+        for n in range(count)
+    ]
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("start")
+    lively_bert().export_hf(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tuned(start, tmp_path_factory):
+    """A finished run's folder, which tests must not change, and its model."""
+    folder = tmp_path_factory.mktemp("tuned")
+    return folder, bj.finetune(start, train=reviews(160), dev=reviews(40, 1), out=folder, **QUICK)
+
+
+def test_the_commands_take_an_untidy_table_to_the_same_model_and_serve_it(
+    start, tuned, tmp_path, capfd, monkeypatch
+):
+    def output(*arguments):
+        main(list(map(str, arguments)))
+        return [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+
+    monkeypatch.chdir(tmp_path)
+    table = pd.DataFrame(reviews(160)).rename(columns=str.title).to_csv(sep=";", lineterminator="\r\n\r\n")
+    (tmp_path / "train.csv").write_bytes(f"\ufeffReviews\r\n{table}".encode())
+    pd.DataFrame(reviews(40, 1)).to_parquet("dev.parquet")
+    (summary,) = output(
+        "finetune",
+        start,
+        "--train",
+        "train.csv",
+        "--dev",
+        "dev.parquet",
+        "--out",
+        "run",
+        *flags(QUICK),
+        "--json",
+    )
+    assert summary["accuracy"] > 0.9 and summary["train_examples"] == 160
+    assert_trees_close(weights_of(bj.load("run").network), weights_of(tuned[1].network), 0)
+
+    output("export", "run", "--out", "hf")
+    (scores,) = output("evaluate", "hf", "dev.parquet", "--batch-size", 3, "--json")
+    assert scores == {"examples": 40} | {
+        each: summary[each] for each in ("accuracy", "f1", "macro_f1", "matthews")
+    }
+    texts = ["kida y", "", "moni bale z"]
+    (tmp_path / "new.txt").write_text("\n".join(texts))
+    lines = output("predict", "run", "new.txt")
+    assert [each["label"] for each in lines[::2]] == ["Yes, good", "bad"] and lines == tuned[1].predict(texts)
+    served = transformers.pipeline("text-classification", "hf", device="cpu")(texts)
+    assert served == [pytest.approx(each, abs=1e-5) for each in lines]
+
+
+def test_eight_devices_train_the_model_that_one_does(start, tuned, tmp_path):
+    for name, records in ("train", reviews(160)), ("dev", reviews(40, 1)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(records))
+    files = "--train", tmp_path / "train.json", "--dev", tmp_path / "dev.json", "--out", tmp_path / "run"
+    out, log = finish(command("finetune", start, *files, *flags(QUICK), "--json", devices=8))
+    assert "8 x CPU" in log and json.loads(out)["accuracy"] == tuned[1].summary["accuracy"]
+    many, one = ([each["train_loss"] for each in read_records(run)] for run in (tmp_path / "run", tuned[0]))
+    np.testing.assert_allclose(many, one, atol=1e-3)
+
+
+def test_an_interrupted_run_ends_the_same_and_keeps_its_best_epoch(start, tuned, tmp_path, monkeypatch):
+    scripted, seen = iter([0.5, KeyboardInterrupt, 0.9, 0.7]), []
+
+    def score(_, weights, examples):
+        accuracy = next(scripted)
+        if accuracy is KeyboardInterrupt:
+            raise accuracy
+        seen.append({name: np.array(each) for name, each in weights.items()})
+        return {"accuracy": accuracy}
+
+    def run():
+        return bj.finetune(start, train=reviews(160), dev=reviews(40, 1), out=tmp_path, save_every=7, **QUICK)
+
+    monkeypatch.setattr(Predictor, "score", score)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    resumed = run()
+    assert tuned[1].summary["best_epoch"] == 3
+    assert_trees_close(seen[-1], weights_of(tuned[1].network), 0)
+    assert sorted(each.name for each in (tmp_path / "checkpoints").iterdir()) == ["20", "30"]
+    for bert in resumed, run(), bj.load(tmp_path):
+        assert_trees_close(weights_of(bert.network), seen[1], 0)
+    assert (resumed.summary["best_epoch"], resumed.summary["accuracy"]) == (2, 0.9)
+
+
+def test_training_gives_pytorchs_weights_also_for_tokens_that_never_occur(tmp_path, monkeypatch):
+    bert = lively_bert(TaskConfig("classify", 32, labels=("Yes, good", "bad")))
+    bert.export_hf(tmp_path / "start")
+    records = reviews(12)
+    settings = QUICK | {"epochs": 5, "warmup_steps": 1, "batch_size": 12, "dropout": 0, "weight_decay": 2.0}
+    monkeypatch.setattr(Predictor, "score", lambda *_: {"accuracy": 1.0})  # So that the last epoch is kept.
+    tuned = bj.finetune(bert, train=records, dev=records[:1], out=tmp_path / "run", **settings)
+
+    model = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "start").eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "start")
+    groups = [{"params": [each], "weight_decay": 2.0 * (each.ndim > 1)} for each in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, 0.01, eps=1e-6)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 1, 5)
+    batch = tokenizer([each["text"] for each in records], padding=True, return_tensors="pt")
+    for _ in range(5):
+        model(**batch, labels=torch.arange(12) % 2).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), schedule.step(), optimizer.zero_grad()
+    ours = weights_of(tuned.network)
+    np.testing.assert_allclose(
+        ours["encoder.embeddings.tokens"], model.bert.embeddings.word_embeddings.weight.detach(), atol=1e-4
+    )
+    np.testing.assert_allclose(
+        ours["heads.sequence.dense.weight"], model.classifier.weight.detach(), atol=1e-4
+    )
+
+
+def test_a_bilstm_on_frozen_left_to_right_features_learns_what_follows_a_word(tmp_path):
+    rng, bert = random.Random(0), lively_bert(causal=True)
+    sentences = [[*toy_sentence(rng, 1, 4).split(), "yz"[n % 2]] for n in range(200)]
+    records = [
+        {"tokens": each, "tags": [*["O"] * (len(each) - 2), f"B-{each[-1]}", "O"]} for each in sentences
+    ]
+    settings = QUICK | {"task": "ner", "epochs": 8, "lr": 0.03, "save_every": 50}
+    tuned = bj.finetune(bert, train=records, out=tmp_path, bilstm=True, features=[0, -1], **settings)
+    assert tuned.summary["f1"] > 0.9 and tuned.summary["dev_examples"] >= 20
+    again = bj.load(tmp_path)
+    assert again.config.causal and again.config.features == (0, 1)
+    before, after = weights_of(bert.network.encoder), weights_of(again.network.encoder)
+    assert_trees_close(after, {name: before[name] for name in after}, 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train": reviews(8)[::2]}, 'only one class, "Yes, good"'),
+        (
+            {"dev": [{"text": "a", "label": "Neutral"}]},
+            r'row 1: the label "Neutral" is not .*\(bad, Yes, good\)',
+        ),
+        (
+            {"dev": [{"text": "a", "text_pair": "b", "label": "bad"}], "pair_column": "text_pair"},
+            "no column text_pair",
+        ),
+        ({"train": [{"text": "a", "label": n / 7} for n in range(99)]}, "--task regress"),
+        ({"task": "mrpc"}, "mrpc has pairs"),
+        ({"task": "summarise"}, "task must be one of"),
+        ({"max_len": 65}, "more than the model's 64 positions"),
+        ({"features": [-3]}, "no layer -3"),
+        ({"epoch": 1}, "Did you mean epochs"),
+    ],
+)
+def test_a_mistake_is_reported_before_anything_is_written(start, tmp_path, changes, message):
+    with pytest.raises(bj.UsageError, match=message):
+        bj.finetune(
+            start, out=tmp_path / "run", **QUICK | {"train": reviews(8), "dev": reviews(4, 1)} | changes
+        )
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_holds_another_run_is_left_alone(start, tuned, run, corpus, tmp_path):
+    folder = shutil.copytree(tuned[0], tmp_path / "copy")
+    before, same = files_of(folder), QUICK | {"train": reviews(160), "dev": reviews(40, 1), "out": folder}
+    for model, changes, message in [
+        (start, {"lr": 0.5}, "lr=0.01, not 0.5"),
+        (start, {"train": reviews(160, 2)}, "other --train data"),
+        (folder, {}, "another MODEL"),
+        (run, {"out": run}, "holds a pretraining run"),
+    ]:
+        with pytest.raises(bj.UsageError, match=message):
+            bj.finetune(model, **same | changes)
+    with pytest.raises(bj.UsageError, match="holds a fine-tuning run"):
+        bj.pretrain(corpus, out=folder)
+    assert files_of(folder) == before
+
+
+def test_the_tiny_hub_model_learns_sts_b_in_one_epoch(hub, real_data, tmp_path):
+    files = {part: real_data / f"glue/STS-B/{part}.tsv" for part in ("train", "dev")}
+    summary = bj.finetune(hub(TINY_HUB_MODEL), task="stsb", epochs=1, out=tmp_path, **files).summary
+    assert summary["pearson"] > 0.72 and summary["spearman"] > 0.72

@@ -1,0 +1,125 @@
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import bertjax as bj
+from bertjax import inference
+from bertjax.cli import main
+from bertjax.config import TaskConfig
+from tests.helpers import lively_bert, toy_sentence
+
+TEXTS = [
+    "Angela Merkel met José Müller in São Paulo. 😀",
+    "",
+    "The  Eiffel Tower   is in Paris, not at Siemens AG.",
+]
+
+
+def test_a_hub_tagger_finds_the_entities_that_it_finds_in_transformers(hub):
+    folder = hub("dslim/bert-base-NER")
+    theirs = transformers.pipeline("ner", folder, aggregation_strategy="first", device="cpu")(TEXTS)
+    ours = [each["entities"] for each in bj.load(folder).predict(TEXTS)]
+    assert [[(e["start"], e["end"], e["label"], e["score"]) for e in each] for each in ours] == [
+        [(e["start"], e["end"], e["entity_group"], pytest.approx(e["score"], abs=1e-4)) for e in each]
+        for each in theirs
+    ]
+    assert [each["text"] for each in ours[0]] == ["Angela Merkel", "José Müller", "São Paulo"]
+
+
+def test_a_hub_reranker_gives_the_scores_that_it_gives_in_transformers(hub):
+    folder, pairs = (
+        hub("cross-encoder/ms-marco-MiniLM-L6-v2"),
+        [("Where is the tower?", each) for each in TEXTS[::2]],
+    )
+    encoded = transformers.AutoTokenizer.from_pretrained(folder)(pairs, padding=True, return_tensors="pt")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(
+        **encoded
+    ).logits.detach()
+    np.testing.assert_allclose([each["value"] for each in bj.predict(folder, pairs)], theirs[:, 0], atol=1e-4)
+
+
+def hidden_states(folder, texts):
+    """For each text alone: [layers + 1, tokens, width]."""
+    model, tokenizer = (
+        each.from_pretrained(folder) for each in (transformers.AutoModel, transformers.AutoTokenizer)
+    )
+    encoded = [tokenizer(each, truncation=True, return_tensors="pt") for each in texts]
+    return [
+        torch.cat(model(**each, output_hidden_states=True).hidden_states).detach().numpy() for each in encoded
+    ]
+
+
+def test_a_hub_embedder_gives_the_vectors_that_it_gives_in_transformers(hub):
+    folder = hub("sentence-transformers/all-MiniLM-L6-v2")
+    expected = [each[-1].mean(0) for each in hidden_states(folder, TEXTS)]
+    np.testing.assert_allclose(bj.load(folder).embed(TEXTS), expected, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    lively_bert(layers=2).export_hf(folder)
+    return folder
+
+
+def test_each_pooling_of_chosen_layers_comes_in_input_order_across_chunks(
+    model, tmp_path, monkeypatch, capsys
+):
+    rng = random.Random(0)
+    texts = [toy_sentence(rng, 0, 80 if n % 5 == 0 else 9) for n in range(60)]
+    (tmp_path / "texts.txt").write_text("\n".join(texts) + "\n")
+    expected = [np.concatenate(each[[2, 0]], -1) for each in hidden_states(model, texts)]
+    monkeypatch.setattr(inference, "_CHUNK_CHARACTERS", 2500)
+
+    def embedded(name, *options):
+        files = [str(tmp_path / "texts.txt"), "--out", str(tmp_path / name)]
+        main(["embed", str(model), *files, "--layers", "-1", "0", "--batch-size", "1", *options, "--json"])
+        assert json.loads(capsys.readouterr().out)["texts"] == 60
+        return np.load(tmp_path / name)
+
+    np.testing.assert_allclose(embedded("mean.npy"), [each.mean(0) for each in expected], atol=1e-5)
+    firsts = [each[0] / np.linalg.norm(each[0]) for each in expected]
+    np.testing.assert_allclose(embedded("cls.npy", "--pooling", "cls", "--normalize"), firsts, atol=1e-5)
+    vectors = embedded("all.npy", "--pooling", "tokens")
+    for line, each in zip((tmp_path / "all.tokens.jsonl").read_text().splitlines(), expected, strict=True):
+        first, tokens = json.loads(line).values()
+        np.testing.assert_allclose(vectors[first : first + len(tokens)], each, atol=1e-5)
+
+
+def test_an_endless_input_is_predicted_as_it_comes(monkeypatch):
+    monkeypatch.setattr(inference, "_CHUNK_CHARACTERS", 2000)
+    taken = itertools.count()
+    predictions = bj.predict(lively_bert(TaskConfig("regress", 32)), ("bada" for _ in taken))
+    assert len(list(itertools.islice(predictions, 2000))) == 2000 and next(taken) < 2500
+
+
+def test_embedding_overwrites_nothing_and_leaves_nothing_half_written(model, tmp_path):
+    (tmp_path / "old.npy").write_text("mine")
+    with pytest.raises(bj.UsageError, match="already exists"):
+        bj.embed(model, ["bada"], out=tmp_path / "old.npy")
+    with pytest.raises(bj.UsageError, match="row 2: expected a text"):
+        bj.embed(model, [{"text": "bada"}, {"text": {}}], out=tmp_path / "new.npy", pooling="tokens")
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+    assert bj.embed(model, [], out=tmp_path / "none.npy")["texts"] == 0
+    assert np.load(tmp_path / "none.npy").shape == bj.load(model).embed([]).shape == (0, 16)
+
+
+@pytest.mark.parametrize(
+    ("task", "data", "message"),
+    [
+        (None, ["bada"], "has not been fine-tuned"),
+        (TaskConfig("regress", 32), "Friendly staff.", "Give texts in a list"),
+        (TaskConfig("regress", 32, pair=True), ["bada"], "no pair of texts"),
+        (TaskConfig("regress", 32, pair=False), [("bada", "kida")], "the model reads one text"),
+        (TaskConfig("regress", 32), [("bada", "kida"), "moni"], "row 2: the text is missing"),
+        (TaskConfig("regress", 32), ["moni", ("bada", "kida")], "row 1: the text is missing"),
+    ],
+)
+def test_input_that_does_not_suit_the_model_is_refused(task, data, message):
+    with pytest.raises(bj.UsageError, match=message):
+        lively_bert(task).predict(data)
