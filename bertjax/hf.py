@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import tempfile
+import zlib
 from dataclasses import asdict
 from typing import Any
 
@@ -104,7 +105,6 @@ def export(network: Network, tokenizer: Tokenizer, task: TaskConfig | None, fold
         "hidden_act": _ACTIVATIONS[config.activation][0],
         "pad_token_id": tokenizer.special_id("pad"),
         **{theirs: getattr(config, ours) for ours, theirs in _SETTINGS.items()},
-        **(_task_settings(task) if task else {}),
     }
     prefix = "bert." if len(network.heads) else ""
     tensors = {
@@ -114,6 +114,8 @@ def export(network: Network, tokenizer: Tokenizer, task: TaskConfig | None, fold
     if task and task.kind == "regress":
         tensors["classifier.weight"] = tensors["classifier.weight"] * task.scale
         tensors["classifier.bias"] = tensors["classifier.bias"] * task.scale + task.shift
+    if task:
+        settings |= _task_settings(task, _head_mark(task.kind, tensors))
     with new_folder(folder, "config.json") as staging:
         (staging / "model.safetensors").write_bytes(safetensors.save(tensors, {"format": "pt"}))
         tokenizer.save(staging, model_max_length=task.max_len if task else config.max_positions)
@@ -146,9 +148,14 @@ def _pretraining_architecture(network: Network) -> str:
     }[tuple(sorted(network.heads))]
 
 
-def _task_settings(task: TaskConfig) -> dict[str, Any]:
+def _head_mark(kind: str, tensors: dict[str, np.ndarray]) -> int:
+    return zlib.crc32(tensors[_their_name(f"heads.{_TASKS[kind][1]}.dense.bias")].tobytes())
+
+
+def _task_settings(task: TaskConfig, mark: int) -> dict[str, Any]:
     elsewhere = "labels", "multi_label", "shift", "scale"
-    settings: dict[str, Any] = {_OWN_KEY: {k: v for k, v in asdict(task).items() if k not in elsewhere}}
+    own = {name: value for name, value in asdict(task).items() if name not in elsewhere}
+    settings: dict[str, Any] = {_OWN_KEY: {"head": mark, "task": own}}
     labels = ("value",) if task.kind == "regress" else task.labels
     if labels:
         settings["id2label"] = dict(enumerate(labels))
@@ -176,9 +183,11 @@ def _task(
     if kind in ("classify", "ner"):
         values["labels"] = [str(names.get(str(n), f"LABEL_{n}")) for n in range(outputs)]
         values["multi_label"] = settings.get("problem_type") == "multi_label_classification"
-    # If transformers has since given the model another head, what bertjax wrote no longer applies.
-    own = settings.get(_OWN_KEY)
-    return TaskConfig.given(values | (own if own and TaskConfig.given(own).kind == kind else {})), outputs
+    # If transformers has trained the head since, what bertjax wrote may no longer hold.
+    own = settings.get(_OWN_KEY) or {}
+    return TaskConfig.given(
+        values | (own["task"] if own.get("head") == _head_mark(kind, tensors) else {})
+    ), outputs
 
 
 def load(model: PathLike) -> tuple[Network, Tokenizer, TaskConfig | None]:

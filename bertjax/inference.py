@@ -22,8 +22,6 @@ from bertjax.weights import Weights, with_weights
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384
 """In a batch, on each device. A CPU is fastest while a batch's arrays stay in its cache."""
-_CHUNK_CHARACTERS = 2**19
-"""Enough to pack well, and few enough to hold with their outputs."""
 
 
 def encode(
@@ -61,13 +59,11 @@ class Predictor:
 
     def predict(self, weights: Weights, examples: Iterable[Example]) -> Iterator[Prediction]:
         weights, count, cut = self._layout.replicate(weights), 0, 0
-        # With a vector for each token, outputs are a thousand times the size of their text.
-        size = _CHUNK_CHARACTERS // (8 if self.task.every_token and self.task.head == "sequence" else 1)
 
         def prepare(chunk: list[Example]) -> tuple[list[Example], list[Encoded]]:
             return chunk, encode(self.task, self._network.encoder.config, chunk)
 
-        for chunk, encoded in prefetched(prepare, chunks(examples, size)):
+        for chunk, encoded in prefetched(prepare, chunks(examples, self.task.chunk_characters)):
             outputs = iter(self._run(weights, [unit for each in encoded for unit in each.units]))
             for example, each in zip(chunk, encoded, strict=True):
                 count, cut = count + 1, cut + each.cut

@@ -48,7 +48,7 @@ class Epochs:
             length = self._extent(heaviest, rows)[0]
             return rows * length * (1 + length / (2 * width))
 
-        self._rows = min(options[-12:], key=cost)
+        self._rows = min(sorted(options, key=lambda each: abs(each - guess))[:12], key=cost)
         extents = [
             self._extent(self._batches(epoch) if epoch else first, self._rows) for epoch in range(epochs)
         ]

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from bertjax.data.columns import key
-from bertjax.data.sources import MAX_LINE, Source
+from bertjax.data.sources import Source
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
 
@@ -31,7 +31,7 @@ def read_delimited(
     top = list(islice(source.lines(), _TOP_LINES))
     require(any(map(str.strip, top)), f"{source.name} is empty.")
     separator, start, names = _find_header(source, top, suffices, header, usual_header)
-    if any(each.strip(_SEPARATORS + " \n") for each in top[: max(start - 1, 0)]):
+    if any(each.strip(_SEPARATORS + " \r\n") for each in top[: max(start - 1, 0)]):
         log.info("Skipped what stands above the header, on line %d of %s.", start, source.name)
     # Under one name, a separator is part of the text.
     separator = separator if len(names) > 1 else _NO_SEPARATOR
@@ -49,20 +49,21 @@ def _find_header(
     """The separator, the number of lines before the data, and the names."""
     readings = {
         separator: [
-            (number, next(csv.reader([line.rstrip("\n")], delimiter=separator)))
+            (number, next(csv.reader([line.rstrip("\r\n")], delimiter=separator)))
             for number, line in enumerate(top, 1)
-            if line.strip(_SEPARATORS + " \n")
+            if line.strip(_SEPARATORS + " \r\n")
         ]
         for separator in _SEPARATORS
     }
     recognised = [
-        (separator, number, cells)
+        (_filled(cells) < 2, number, -len(cells), separator, cells)
         for separator, rows in readings.items()
         for number, cells in rows
-        if not header and suffices(cells)
+        if not header and suffices(cells) and _heads_the_table(top, separator, number, dict(rows), suffices)
     ]
     if recognised:
-        return max(recognised, key=lambda each: (_filled(each[2]), len(each[2]), -each[1]))
+        _, number, _, separator, cells = min(recognised)
+        return separator, number, cells
 
     def agreeing(separator: str) -> list[Row]:
         widths = Counter(len(cells) for _, cells in readings[separator] if len(cells) > 1)
@@ -81,6 +82,24 @@ def _find_header(
     return separator, number, cells
 
 
+def _heads_the_table(
+    top: list[str],
+    separator: str,
+    number: int,
+    rows: dict[int, list[str]],
+    suffices: Callable[[list[str]], bool],
+) -> bool:
+    """Is a row that has the right names the header, and not data with a cell such as "review"?"""
+    cells = rows[number]
+    if number == min(rows) or not any(suffices([each]) for each in cells):
+        return True
+    below = [
+        len(each) == len(cells) for each in csv.reader(top[number:], delimiter=separator) if _filled(each)
+    ]
+    under_a_title = _filled(rows.get(number - 1, [])) < _filled(cells)
+    return under_a_title and (len(cells) == 1 or 2 * sum(below) > len(below))
+
+
 def _filled(cells: list[str]) -> int:
     return sum(bool(each.strip()) for each in cells)
 
@@ -89,22 +108,20 @@ def _quotes_are_text(source: Source, separator: str, start: int, width: int) -> 
     """Tab-separated files, GLUE's among them, often have no quoting, and a quote there would merge rows."""
     if separator not in ("\t", _NO_SEPARATOR):
         return False
-    stray, ragged = False, width == 1
+    stray, uneven = False, 0
     for _, cells in _rows(source, separator, start, quoted=False):
-        ragged |= len(cells) != width and _filled(cells) > 0
+        uneven += len(cells) != width and _filled(cells) > 0
         stray = stray or any('"' in each and not _WELL_QUOTED.fullmatch(each) for each in cells)
-    if not (stray and ragged):
+    if not stray or (width > 1 and not uneven):
         return stray
     try:  # The quotes may enclose line breaks or tabs.
-        return any(
-            len(cells) != width and _filled(cells) for _, cells in _rows(source, separator, start, True)
-        )
+        rows = _rows(source, separator, start, quoted=True)
+        return sum(len(cells) != width and _filled(cells) > 0 for _, cells in rows) >= max(uneven, 1)
     except UsageError:
         return True
 
 
 def _rows(source: Source, separator: str, start: int, quoted: bool) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     lines, number = islice(source.lines(), start, None), start
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     try:
@@ -121,14 +138,17 @@ def _rows(source: Source, separator: str, start: int, quoted: bool) -> Iterator[
 def _checked(source: Source, rows: Iterator[Row], names: list[str]) -> Iterator[Row]:
     """Without empty rows, or the headers that joining files leaves behind."""
     width, keys = len(names), [key(each) for each in names]
+    padded = None
     for number, cells in rows:
-        if not "".join(cells).strip():
+        # Alone in its row, "" is an empty text.
+        if not "".join(cells).strip() and (width, len(cells)) != (1, 1):
             continue
         if width > 1 and cells[-1].strip() == names[-1].strip() and [key(each) for each in cells] == keys:
             continue
+        padded = len(cells) > width if padded is None else padded
         if len(cells) != width:
             require(
-                not "".join(cells[width:]).strip(),
+                len(cells) < width or not "".join(cells[width - (not padded) :]).strip(),
                 f"{source.name}, row {number}: it has {len(cells)} cells, and the header {width}. "
                 "Put quotes around a cell that holds the separator.",
             )

@@ -1,10 +1,12 @@
 """One example of a task, the cells that it is made from, and the split of many into training and dev."""
 
+import ast
 import hashlib
 import json
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -14,8 +16,8 @@ MAX_TEXT_CHARACTERS = 2**22
 DEV_SHARE, MAX_DEV_EXAMPLES = 0.1, 5000
 _HALF_EMOJI = re.compile("[\ud800-\udfff]")
 
-Span = tuple[int, int]
-"""Characters from the first to just before the second."""
+Characters = tuple[int, int]
+"""From the first to just before the second."""
 
 
 class Example(NamedTuple):
@@ -25,7 +27,7 @@ class Example(NamedTuple):
     label: Any = None
     """In the task's own form."""
     id: Any = None
-    words: Sequence[Span] | None = None
+    words: Sequence[Characters] | None = None
     """Where the words are, if the text came cut into words."""
 
 
@@ -48,19 +50,18 @@ def as_text(cell: Any) -> str:
     return str(cell)
 
 
-def as_list(cell: Any, what: str) -> list[Any]:
-    """A list, which a spreadsheet holds as JSON."""
+def list_in(cell: Any, what: str) -> list[Any]:
     cell = unpacked(cell)
     require(isinstance(cell, list | tuple), f"the {what} should be a list, not {cell!r:.60}.")
     return list(cell)
 
 
 def unpacked(cell: Any) -> Any:
+    """A spreadsheet holds a list or a dict as JSON or, if pandas wrote it, as Python shows it."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
-            return cell
+        for parse in json.loads, ast.literal_eval:
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(cell.strip())
     return cell.tolist() if hasattr(cell, "tolist") else cell
 
 

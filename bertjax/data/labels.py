@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, Self
 
 from bertjax.data.examples import Example, unpacked
 from bertjax.errors import UsageError, require
@@ -16,11 +16,22 @@ _WHOLE = re.compile(r"(-?\d+)(\.0+|,00?)")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
+class Declared(str):
+    """A class's name, from a dataset that also gives it a number."""
+
+    number: int
+
+    def __new__(cls, name: str, number: int) -> Self:
+        self = super().__new__(cls, name)
+        self.number = number
+        return self
+
+
 def label_text(cell: Any) -> str:
     cell = cell if isinstance(cell, str) else unpacked(cell)
     if not isinstance(cell, str | Number):
         raise UsageError(f"the label should be one name or number, not {cell!r:.60}.")
-    return str(cell).strip()
+    return cell if isinstance(cell, Declared) else str(cell).strip()
 
 
 def class_name(cell: Any) -> str:
@@ -41,10 +52,12 @@ def class_names(labels: Iterable[str]) -> tuple[str, ...]:
     )
 
     def order(name: str) -> tuple[float, str, bool]:
+        if isinstance(given := spellings[name], Declared):
+            return given.number, name, True
         plain = re.sub(r"^no[nt][ _-]", "", name)
         return int(name) if re.fullmatch(r"-?\d{1,18}", name) else math.inf, plain, plain == name
 
-    return tuple(spellings[each] for each in sorted(spellings, key=order))
+    return tuple(str(spellings[each]) for each in sorted(spellings, key=order))
 
 
 class Numbering:
@@ -57,7 +70,8 @@ class Numbering:
         self._numbers = loose | {name: number for number, name in enumerate(names)}
 
     def get(self, name: str) -> int | None:
-        return self._numbers.get(name, self._numbers.get(name.casefold().removeprefix("label_")))
+        found = self._numbers.get(name, self._numbers.get(name.casefold().removeprefix("label_")))
+        return self._numbers.get(str(name.number)) if found is None and isinstance(name, Declared) else found
 
     def of(self, name: str, example: Example) -> int:
         number = self.get(name)

@@ -65,10 +65,13 @@ class Source:
             return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
     @contextmanager
-    def open(self) -> Iterator[IO[str]]:
+    def open(self, newline: str | None = None) -> Iterator[IO[str]]:
         decompress = _DECOMPRESSORS.get(os.path.splitext(self.name)[1].lower(), lambda stream: stream)
         try:
-            with self.open_bytes() as stream, io.TextIOWrapper(decompress(stream), self.encoding) as text:
+            with (
+                self.open_bytes() as stream,
+                io.TextIOWrapper(decompress(stream), self.encoding, newline=newline) as text,
+            ):
                 yield text
         except UnicodeError:
             raise self.undecodable() from None
@@ -76,8 +79,8 @@ class Source:
             raise UsageError(f"{self.name} is damaged or unreadable: {error}.") from None
 
     def lines(self, limit: int = MAX_LINE) -> Iterator[str]:
-        """Without byte-order marks, which joining files leaves at the start of any line."""
-        with self.open() as text:
+        """With their ends as they are, and without the byte-order marks that joining files leaves."""
+        with self.open(newline="") as text:
             for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
                 if len(line) > limit:
                     raise UsageError(f"{self.name}, line {number}: it has over {limit:,} characters.")

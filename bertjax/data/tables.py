@@ -1,22 +1,24 @@
 """Files, and Python's lists, data frames and datasets, as streams of records."""
 
+import csv
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import Any, Literal, NamedTuple
 
 from bertjax.data.columns import Columns, key
 from bertjax.data.conll import read_conll
 from bertjax.data.delimited import read_delimited
-from bertjax.data.sources import Source, find_sources
+from bertjax.data.labels import Declared
+from bertjax.data.sources import MAX_LINE, Source, find_sources
 from bertjax.errors import UsageError, require
 from bertjax.settings import TextSettings
 
 MAX_JSON_CHARACTERS = 2**30
 """A JSON document is held in memory. Every other format is streamed."""
-_LIST_CELL = re.compile(r'[,;\t]"?\[[][{"]')
+_LIST_CELL = re.compile(r'[,;\t]"?\[[][{"\']')
 
 Record = dict[str, Any]
 """Cells by the `key` of their column."""
@@ -37,6 +39,8 @@ class Expected(NamedTuple):
     suffices: Callable[[Columns], bool]
     usual_header: Sequence[str] = ()
     labelled: bool = False
+    listed: Sequence[str] = ("text", "text_pair")
+    """The columns of a record that is a list. If there is one, it holds the whole list."""
 
 
 def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterator[Table]:
@@ -48,9 +52,8 @@ def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterat
         for source in find_sources(data, settings.encoding, tables=True):
             yield _file(source, settings, expected)
     else:
-        yield _table(
-            "the data", _in_python(data), getattr(getattr(data, "features", None), "to_dict", dict)()
-        )
+        features: Any = getattr(getattr(data, "features", None), "to_dict", dict)()
+        yield _table("the data", _in_python(data), features, expected.listed)
 
 
 def _file(source: Source, settings: TextSettings, expected: Expected) -> Table:
@@ -62,33 +65,36 @@ def _file(source: Source, settings: TextSettings, expected: Expected) -> Table:
     if suffix in (".parquet", ".pq"):
         return _parquet(source)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return _table(source.name, _json(source))
-    spreadsheet = suffix in (".csv", ".tsv")
-    lists_in_cells = spreadsheet and any(map(_LIST_CELL.search, islice(source.lines(), 20)))
+        return _table(source.name, _json(source), listed=expected.listed)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+
+    def suffices(cells: list[str]) -> bool:
+        return expected.suffices(Columns(source.name, cells))
+
+    top, spreadsheet = list(islice(source.lines(), 20)), suffix in (".csv", ".tsv")
+    lists_in_cells = spreadsheet and any(map(_LIST_CELL.search, top))
     if suffix == ".conll" or (expected.plain == "conll" and not lists_in_cells):
-        return _table(source.name, read_conll(source))
-    if expected.plain == "lines" and not spreadsheet and not (settings.header or settings.text_column):
-        lines = enumerate(source.lines(), 1)
-        return _table(source.name, ((f"line {number}", line.removesuffix("\n")) for number, line in lines))
-    names, rows = read_delimited(
-        source,
-        lambda cells: expected.suffices(Columns(source.name, cells)),
-        settings.header,
-        expected.usual_header,
-    )
+        return _table(source.name, read_conll(source, settings.header))
+    # A spreadsheet saves tab-separated text as .txt.
+    headed = any("\t" in each and suffices(each.split("\t")) for each in top[:1])
+    if expected.plain == "lines" and not (spreadsheet or headed or settings.header or settings.text_column):
+        return _table(source.name, _numbered((each.rstrip("\r\n") for each in source.lines()), "line"))
+    names, rows = read_delimited(source, suffices, settings.header, expected.usual_header)
     columns = Columns(source.name, names)
     return Table(columns, ((f"row {n}", dict(zip(columns.keys, cells, strict=True))) for n, cells in rows))
 
 
-def _table(name: str, items: Placed, features: Mapping[str, Any] | None = None) -> Table:
+def _table(
+    name: str, items: Placed, features: Mapping[str, Any] | None = None, listed: Sequence[str] = ()
+) -> Table:
     """`features` are a Hugging Face dataset's, which give names to its numbered classes."""
     classes = {
-        column: names
+        column: [Declared(each, number) for number, each in enumerate(names)]
         for column, kind in (features or {}).items()
-        if isinstance(kind, dict) and (names := kind.get("feature", kind).get("names"))
+        if isinstance(kind, dict) and isinstance(names := kind.get("feature", kind).get("names"), list)
     }
 
-    def named(value: Any, names: list[str]) -> Any:
+    def named(value: Any, names: list[Declared]) -> Any:
         if isinstance(value, list):
             return [named(each, names) for each in value]
         return names[value] if value in range(len(names)) else None  # -1 marks a missing label.
@@ -96,20 +102,29 @@ def _table(name: str, items: Placed, features: Mapping[str, Any] | None = None) 
     def cells(place: str, item: Any) -> Mapping[str, Any]:
         if isinstance(item, Mapping):
             return (
-                {**item, **{each: named(item[each], classes[each]) for each in classes}} if classes else item
+                {k: named(v, classes[k]) if k in classes else v for k, v in item.items()} if classes else item
             )
-        if isinstance(item, list | tuple):
-            require(
-                len(item) == 2, f"{name}, {place}: a list must be a pair of texts. Give labels in a dict."
-            )
-            return {"text": item[0], "text_pair": item[1]}
-        return {"text": item}
+        if not isinstance(item, list | tuple):
+            return {"text": item}
+        values = [item] if len(listed) == 1 else item
+        require(
+            len(values) == len(listed),
+            f"{name}, {place}: a list must be a pair of texts. Give labels in a dict.",
+        )
+        return dict(zip(listed, values, strict=True))
 
     mappings = ((place, cells(place, item)) for place, item in items)
     top = list(islice(mappings, 100))
-    names = list({key(column): column for _, each in top for column in each}.values())
-    records = ((place, {key(k): v for k, v in each.items()}) for place, each in chain(top, mappings))
-    return Table(Columns(name, names), records)
+    names = list(top[0][1]) if top else []
+    names += {key(c): c for _, each in top for c in each if key(c) not in map(key, names)}.values()
+    columns = Columns(name, names)
+
+    def record(place: str, given: Mapping[str, Any]) -> tuple[str, Record]:
+        if "text_pair" in given and not columns.has("text_pair"):
+            raise UsageError(f"{name}, {place}: pairs and single texts are mixed.")
+        return place, {key(column): cell for column, cell in given.items()}
+
+    return Table(columns, starmap(record, chain(top, mappings)))
 
 
 def _numbered(items: Iterable[Any], word: str = "row") -> Placed:
@@ -197,11 +212,12 @@ def _document(name: str, document: Any) -> Placed:
             f"{name} has the splits {', '.join(map(str, document))}. Give one of them.",
         )
         wrapped = [v for k, v in document.items() if key(k) in ("data", "rows", "records", "examples")]
+        one_sentence = any(isinstance(each, str) for each in document.get("tokens") or ())
         if wrapped and isinstance(wrapped[0], list):
             document = wrapped[0]
         elif values and all(isinstance(each, Mapping) for each in values):  # As pandas writes by default.
             document = [{k: v.get(row) for k, v in document.items()} for row in values[0]]
-        elif values and all(isinstance(each, list) for each in values) and "tokens" not in map(key, document):
+        elif values and all(isinstance(each, list) for each in values) and not one_sentence:
             require(len(set(map(len, values))) == 1, f"{name} has columns of different lengths.")
             document = [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     items = document if isinstance(document, list) else [document]

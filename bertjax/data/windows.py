@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.data.examples import Span
+from bertjax.data.examples import Characters
 
 _STRIDE = 128
 UNSPACED = (
@@ -31,18 +31,18 @@ def windows(count: int, room: int, stride: int | None) -> Iterator[Window]:
         yield Window(range(start, min(start + room, count)), own)
 
 
-def tokens_within(offsets: np.ndarray, span: Span) -> range:
+def tokens_within(offsets: np.ndarray, span: Characters) -> range:
     """The tokens, given by their [tokens, 2] character offsets, that overlap `span`."""
     return range(np.searchsorted(offsets[:, 1], span[0], "right"), np.searchsorted(offsets[:, 0], span[1]))
 
 
-def with_marks(text: str, start: int, end: int) -> Span:
+def with_marks(text: str, start: int, end: int) -> Characters:
     """With any combining accent at its end, which a tokenizer that strips accents leaves out."""
     while end < len(text) and unicodedata.category(text[end]) == "Mn":
         end += 1
     return int(start), int(end)
 
 
-def stripped(text: str, start: int, end: int) -> Span:
+def stripped(text: str, start: int, end: int) -> Characters:
     piece = text[start:end]
     return start + len(piece) - len(piece.lstrip()), start + len(piece.rstrip())

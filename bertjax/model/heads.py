@@ -98,6 +98,8 @@ class Network(nnx.Module):
         width = config.width * max(len(config.features), 1)
         self.bilstm = BiLSTM(width, config.width, self.encoder.dtype, rngs) if config.bilstm else None
         width = 2 * self.bilstm.half if self.bilstm else width
+        # An LSTM's outputs start out small, and a head on them would take hundreds of steps to move.
+        self.bilstm_norm = LayerNorm(width, 1e-6) if config.bilstm else None
         self.heads = nnx.Dict({name: HEADS[name](self.encoder, width, rngs) for name in heads})
 
     def __call__(
@@ -127,10 +129,10 @@ class Network(nnx.Module):
             x = self.encoder(inputs, noise=noise)
         else:
             return self.encoder(inputs, ends, noise)
-        if not self.bilstm:
+        if not (self.bilstm and self.bilstm_norm):
             return gather(x, ends)
         forward, backward = jnp.split(self.bilstm(x, sequence_ids), 2, -1)
-        return jnp.concatenate([gather(forward, ends), gather(backward, columns)], -1)
+        return self.bilstm_norm(jnp.concatenate([gather(forward, ends), gather(backward, columns)], -1))
 
 
 def abstract_network(config: ModelConfig, heads: Iterable[str], **options: Any) -> Network:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
 from bertjax.data.columns import LABELS, TEXTS, Columns
 from bertjax.data.examples import Example, as_text, is_missing
+from bertjax.data.labels import Numbering
 from bertjax.data.tables import Expected, Record, read_tables
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
@@ -20,6 +22,7 @@ from bertjax.model.heads import Network
 from bertjax.settings import TableSettings, TextSettings
 from bertjax.tokenizer import Tokenizer
 
+CHUNK_CHARACTERS = 2**19
 Prediction = dict[str, Any]
 Parser = Callable[[str, Record], Example]
 """From a record and its place."""
@@ -43,6 +46,14 @@ class TextTask(ABC):
     head: ClassVar[str] = "sequence"
     usual_header: ClassVar[tuple[str, ...]] = ()
     """For the task's published files, if they have no header."""
+
+    listed: ClassVar[Sequence[str]] = "text", "text_pair"
+    """What a record is that comes as a list."""
+
+    @property
+    def chunk_characters(self) -> int:
+        """Enough to pack well, and few enough to hold with their outputs."""
+        return CHUNK_CHARACTERS
 
     @property
     def every_token(self) -> bool:
@@ -75,7 +86,7 @@ class TextTask(ABC):
             except UsageError:
                 return False
 
-        expected = Expected(self.plain_format(labelled), suffices, self.usual_header, labelled)
+        expected = Expected(self.plain_format(labelled), suffices, self.usual_header, labelled, self.listed)
         for columns, records in read_tables(data, settings, expected):
             parse = self.parser(columns, settings, labelled) if columns.names else None
             for place, record in records:
@@ -93,6 +104,10 @@ class TextTask(ABC):
         return columns.need(
             what, settings.text_column, *(tiers or TEXTS), flag="--text-column", remembered=remembered
         )
+
+    @property
+    def pair_column(self) -> str | None:
+        return (*self.config.text_columns, None, None)[1]
 
     def label_column(
         self, columns: Columns, settings: TableSettings, *tiers: str, what: str = "the label"
@@ -134,6 +149,10 @@ class LabelledTask(TextTask):
     def outputs(self) -> int:
         return len(self.config.labels) or 1
 
+    @cached_property
+    def numbering(self) -> Numbering:
+        return Numbering(self.config.labels)
+
     def read_labelled(self, data: Any, settings: TableSettings) -> list[Example]:
         examples = list(self.read(data, settings, labelled=True))
         require(examples, f"{data if isinstance(data, str) else 'the data'} holds no examples.")
@@ -152,7 +171,7 @@ class LabelledTask(TextTask):
         return "\n".join(example.texts)
 
     def check(self, examples: list[Example]) -> None:
-        """Raises a UsageError if they cannot be scored."""
+        """Raises a UsageError if their labels do not suit the model or their texts."""
 
     @abstractmethod
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:

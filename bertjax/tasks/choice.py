@@ -1,9 +1,8 @@
 """Multiple choice: the context is read once with each choice, and the choices compete in a softmax."""
 
-import re
 import string
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, product, takewhile
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,7 @@ from jax import Array
 
 from bertjax.batch import Inputs, Targets
 from bertjax.data.columns import Columns
-from bertjax.data.examples import Example, as_list, as_text
+from bertjax.data.examples import Example, as_text, list_in
 from bertjax.data.labels import class_name
 from bertjax.data.tables import Record
 from bertjax.data.units import Unit
@@ -21,7 +20,8 @@ from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_
 from bertjax.tasks.losses import log_softmax_within
 
 MAX_CHOICES = 32
-_CHOICE = re.compile(r"(?:ending|choice|option|answer|)(\d+|[a-z])")
+_PREFIXES = "ending", "choice", "option", "answer", ""
+_NUMBERINGS = range(MAX_CHOICES + 1), range(1, MAX_CHOICES + 2), string.ascii_lowercase
 
 
 class Choice(LabelledTask):
@@ -35,16 +35,21 @@ class Choice(LabelledTask):
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
         context = self.text_column(
-            columns, settings, "sent1", "question prompt premise context text sentence"
+            columns, settings, "sent1", "question prompt", "premise context text sentence"
+        )
+        passage = columns.find(
+            settings.pair_column, "passage article context", flag="--pair-column", remembered=self.pair_column
         )
         opening = "sent2" if context == "sent1" and columns.has("sent2") else None  # SWAG
+        if passage not in (None, context):
+            context, opening = str(passage), context
         choices = self._choice_columns(columns, settings)
-        names = "label labels gold_label", "answer answer_key correct"
+        names = "label labels gold_label", "answer answers answer_key correct"
         label = self.label_column(columns, settings, *names) if labelled else None
 
         def parse(place: str, record: Record) -> Example:
             if len(choices) == 1:
-                endings = [as_text(each) for each in as_list(record.get(choices[0]), "choices")]
+                endings = [as_text(each) for each in list_in(record.get(choices[0]), "choices")]
             else:
                 endings = [as_text(record.get(each)) for each in choices]
             while endings and not endings[-1].strip():  # A question may have fewer choices than others.
@@ -52,10 +57,10 @@ class Choice(LabelledTask):
             require(
                 2 <= len(endings) <= MAX_CHOICES, f"there are {len(endings)} choices, not 2 to {MAX_CHOICES}."
             )
-            number = label and _number(class_name(label_of(record, label)), endings)
+            answer = label and _readings(class_name(label_of(record, label)), endings)
             start = as_text(record.get(opening)) + " " if opening else ""
             return Example(
-                place, (text_of(record, context, labelled), *(start + each for each in endings)), number
+                place, (text_of(record, context, labelled), *(start + each for each in endings)), answer
             )
 
         return parse
@@ -66,11 +71,28 @@ class Choice(LabelledTask):
         given = settings.choice_columns or (remembered if columns.has(*remembered) else ())
         if given:
             return [columns.named(each) for each in given]
-        numbered = sorted(filter(_CHOICE.fullmatch, columns.keys), key=lambda each: (len(each), each))
-        numbered = [each for each in numbered if len(each) > 2] or numbered
-        if len(numbered) > 1:
-            return [columns.named(each) for each in numbered]
+        for prefix, suffixes in product(_PREFIXES, _NUMBERINGS):
+            numbered = list(takewhile(columns.has, (f"{prefix}{each}" for each in suffixes)))
+            if len(numbered) > 1:
+                return [columns.named(each) for each in numbered]
         return [columns.need("the choices", None, "choices endings options", flag="--choice-columns")]
+
+    def read_labelled(self, data: object, settings: TableSettings) -> list[Example]:
+        """One reading must fit every label: in a sum's choices, "2" may be the answer or its place."""
+        examples = super().read_labelled(data, settings)
+        best, *others = sorted(
+            zip(*(each.label for each in examples), strict=True), key=lambda each: each.count(None)
+        )
+        if None in best:
+            raise UsageError(
+                f"{examples[best.index(None)].place}: the label names no choice. All labels must be numbers "
+                "from 0, or all letters, or all the texts of their choices."
+            )
+        require(
+            all(None in each or each == best for each in others),
+            f"{examples[0].place}: the labels may be the choices' texts or their places. Use letters.",
+        )
+        return [each._replace(label=number) for each, number in zip(examples, best, strict=True)]
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         pieces = iter(self.tokenizer.encode([text for each in examples for text in each.texts]))
@@ -97,16 +119,9 @@ class Choice(LabelledTask):
         return {"accuracy": float(np.mean(right))}
 
 
-def _number(label: str, choices: list[str]) -> int:
-    """From a number that counts from 0, a letter, or the choice itself."""
-    numbers = [str(each) for each in range(len(choices))]
-    for names in (
-        numbers,
-        string.ascii_lowercase[: len(choices)],
-        [each.strip().casefold() for each in choices],
-    ):
-        if label.casefold() in list(names):
-            return list(names).index(label.casefold())
-    raise UsageError(
-        f'the label "{label[:60]}" is not 0 to {len(choices) - 1}, a letter, or one of the choices.'
-    )
+def _readings(label: str, choices: list[str]) -> list[int | None]:
+    """The choice that it names as a number from 0, as a letter, and as a text."""
+    count, label = len(choices), label.casefold()
+    texts = [class_name(each).casefold() for each in choices]
+    names = [str(each) for each in range(count)], list(string.ascii_lowercase[:count]), texts
+    return [each.index(label) if label in each else None for each in names]

@@ -27,6 +27,11 @@ class Embedding(TextTask):
     def every_token(self) -> bool:
         return self.pooling == "tokens"
 
+    @property
+    def chunk_characters(self) -> int:
+        # With a vector for each token, outputs are a thousand times the size of their text.
+        return super().chunk_characters // (8 if self.every_token else 1)
+
     def parser(self, columns: Columns, settings: TextSettings, labelled: bool) -> Parser:
         if columns.has("text", "text_pair") and not settings.text_column:
             raise columns.error("pairs, and embed takes single texts", " Choose one with --text-column.")

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
 from bertjax.data.columns import LABELS, Columns
 from bertjax.data.examples import Example
-from bertjax.data.labels import Numbering, class_name, class_names, label_text, with_numbers
+from bertjax.data.labels import class_name, class_names, label_text, with_numbers
 from bertjax.data.tables import Record
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
@@ -29,7 +28,7 @@ _PAIRS = [
     *((f"{each}_a", f"{each}_b") for each in ("text", "sentence")),
     ("premise", "hypothesis"),
     ("#1 String", "#2 String"),
-    *((a, b) for a in ("question", "query") for b in ("sentence", "passage", "document", "text")),
+    *((a, b) for a in ("question", "query") for b in ("sentence", "passage", "document")),
 ]
 
 
@@ -60,6 +59,11 @@ class SequenceTask(LabelledTask):
             for pair in [remembered, *_PAIRS]:
                 if len(pair) == 2 and columns.has(*pair):
                     return [columns.named(each) for each in pair]
+            if self.config.pair is not False and any(
+                columns.has(each, "text") for each in ("question", "query")
+            ):
+                advice = " Name one with --text-column, and any other with --pair-column."
+                raise columns.error("what may be one text or a pair", advice)
         return [self.text_column(columns, settings)]
 
     def learn(self, examples: list[Example]) -> TaskConfig:
@@ -83,10 +87,6 @@ class SequenceTask(LabelledTask):
 class Classification(SequenceTask):
     metrics: ClassVar[tuple[str, ...]] = "accuracy", "f1", "macro_f1", "matthews"
 
-    @cached_property
-    def _numbering(self) -> Numbering:
-        return Numbering(self.config.labels)
-
     def learn(self, examples: list[Example]) -> TaskConfig:
         labels = class_names(each.label for each in examples)
         require(
@@ -107,7 +107,7 @@ class Classification(SequenceTask):
             self.target(each)
 
     def target(self, example: Example) -> int:
-        return self._numbering.of(example.label, example)
+        return self.numbering.of(example.label, example)
 
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
         return cross_entropy(logits, jnp.int32(targets.labels))
@@ -123,7 +123,7 @@ class Classification(SequenceTask):
         }
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
-        guesses = [self._numbering.get(each["label"]) for each in predictions]
+        guesses = [self.numbering.get(each["label"]) for each in predictions]
         return class_scores([self.target(each) for each in examples], np.array(guesses), self.outputs)
 
 

@@ -11,8 +11,8 @@ from jax import Array
 
 from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
-from bertjax.data.columns import Columns
-from bertjax.data.examples import Example, as_list, as_text, is_missing, unpacked
+from bertjax.data.columns import Columns, key
+from bertjax.data.examples import Example, as_text, is_missing, list_in, unpacked
 from bertjax.data.tables import Record
 from bertjax.data.units import Unit
 from bertjax.data.windows import tokens_within, windows, with_marks
@@ -57,23 +57,24 @@ class Span(LabelledTask):
             "context passage paragraph text_pair",
             "text document",
             flag="--pair-column",
-            remembered=(*self.config.text_columns, None, None)[1],
+            remembered=self.pair_column,
         )
         label = (
             self.label_column(columns, settings, "answers answer answer_text", what="the answers")
             if labelled
             else None
         )
+        identifier = next((key(each) for each in ("id", "qid", "question_id") if columns.has(each)), "id")
 
         def parse(place: str, record: Record) -> Example:
             texts = text_of(record, question, labelled), text_of(record, passage, labelled)
-            return Example(place, texts, label and _answers(record, label), unpacked(record.get("id")))
+            return Example(place, texts, label and _answers(record, label, texts[1]), record.get(identifier))
 
         return parse
 
     def read(self, data: Any, settings: TextSettings, labelled: bool = False) -> Iterator[Example]:
         for number, example in enumerate(super().read(data, settings, labelled)):
-            yield example if isinstance(example.id, str | int) else example._replace(id=number)
+            yield example._replace(id=example.id if isinstance(example.id, str | int) else number)
 
     def learn(self, examples: list[Example]) -> TaskConfig:
         require(any(each.label for each in examples), "no training question has an answer.")
@@ -81,6 +82,11 @@ class Span(LabelledTask):
 
     def subject(self, example: Example) -> str:
         return example.texts[1]
+
+    def check(self, examples: list[Example]) -> None:
+        for each in examples:
+            if each.label:
+                _locate(each)
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         distinct = list({each.texts[1] for each in examples})
@@ -144,15 +150,16 @@ class Span(LabelledTask):
         return answer_scores(truth, [each["answer"] for each in predictions])
 
 
-def _answers(record: Record, column: str) -> tuple[Answer, ...]:
+def _answers(record: Record, column: str, passage: str) -> tuple[Answer, ...]:
     """From SQuAD's list of dicts, Hugging Face's dict of lists, a list of texts, or one text."""
     if str(record.get("isimpossible")).lower() == "true":
         return ()
     cell = label_of(record, column)
-    given = unpacked(cell) if column != "answertext" else cell
+    # An answer may itself look like a list.
+    given = cell if isinstance(cell, str) and cell != "[]" and cell in passage else unpacked(cell)
     if isinstance(given, Mapping) and not isinstance(given.get("text"), str):
-        texts = as_list(given.get("text"), "answers' texts")
-        starts = as_list(given.get("answer_start", []), "answers' starts") + [None] * len(texts)
+        texts = list_in(given.get("text"), "answers' texts")
+        starts = list_in(given.get("answer_start", []), "answers' starts") + [None] * len(texts)
         given = [{"text": text, "answer_start": start} for text, start in zip(texts, starts, strict=False)]
     if not isinstance(given, list | tuple):
         given = [

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -15,18 +14,20 @@ from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
 from bertjax.data.columns import Columns
 from bertjax.data.conll import TAG
-from bertjax.data.examples import Example, as_list, as_text
+from bertjax.data.examples import Example, as_text, list_in
 from bertjax.data.labels import Numbering, class_name, class_names
 from bertjax.data.tables import Record
 from bertjax.data.units import Unit
 from bertjax.data.windows import UNSPACED, stripped, tokens_within, windows, with_marks
 from bertjax.errors import UsageError, require
+from bertjax.messages import log
 from bertjax.settings import TableSettings
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
 from bertjax.tasks.losses import cross_entropy
 from bertjax.tasks.metrics import entity_scores
 from bertjax.tokenizer import Located
 
+_WITHIN_A_WORD = re.compile("(?<=[A-Za-z])[a-z]")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 
 
@@ -40,30 +41,28 @@ class Tagging(LabelledTask):
     """The model tags the first piece of each word in IOB2. An example's label lists its entities."""
 
     head = "tag"
+    listed = ("tokens",)
     metrics = "f1", "precision", "recall"
-
-    @cached_property
-    def _numbering(self) -> Numbering:
-        return Numbering(self.config.labels)
 
     def plain_format(self, labelled: bool) -> str:
         return "conll" if labelled else "lines"
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
-        tags = columns.find(settings.label_column, "ner_tags", "tags", flag="--label-column")
-        wordwise = "tokens words" if labelled and tags else ""
-        text = self.text_column(columns, settings, wordwise, "text", "tokens words", "sentence")
-        names = "ner_tags", "tags", "entities spans", "labels label"
+        spans = columns.has("entities") or columns.has("spans")
+        text = self.text_column(
+            columns, settings, "tokens words" * (labelled and not spans), "text", "tokens words", "sentence"
+        )
+        names = "entities spans", "ner_tags", "tags", "labels label"
         label = (
             self.label_column(columns, settings, *names, what="the tags or entities") if labelled else None
         )
 
         def parse(place: str, record: Record) -> Example:
-            labels = label and as_list(label_of(record, label), "tags or entities")
-            if isinstance(record.get(text), str | float | None):
+            labels = label and list_in(label_of(record, label), "tags or entities")
+            if text not in ("tokens", "words") and isinstance(record.get(text), str | float | None):
                 whole = text_of(record, text, labelled)
                 return Example(place, (whole,), label and _given_spans(whole, labels or []))
-            words = [as_text(each) for each in as_list(record[text], "words")]
+            words = [as_text(each) for each in list_in(record.get(text), "words")]
             starts = accumulate((len(each) + 1 for each in words), initial=0)
             spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
             return Example(place, (" ".join(words),), label and _tagged(spans, labels or []), words=spans)
@@ -80,21 +79,25 @@ class Tagging(LabelledTask):
 
     def check(self, examples: list[Example]) -> None:
         types = Numbering(list(dict.fromkeys(filter(None, (_split(each)[1] for each in self.config.labels)))))
+        askew = []
         for example in examples:
             for entity in example.label:
                 types.of(entity.type, example)
+                if any(_WITHIN_A_WORD.match(example.texts[0], each) for each in entity[:2]):
+                    askew.append(f"{example.place}: {example.texts[0][entity.start : entity.end]!r:.60}")
+        if askew:
+            problem = (
+                f"{len(askew):,} entities start or end within a word, as at {askew[0]}. Positions count "
+                "characters from 0, and an end is the one after the last."
+            )
+            require(4 * len(askew) < sum(len(each.label) for each in examples), problem)
+            log.warning(problem)
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         located = self.tokenizer.locate([each.texts[0] for each in examples])
         for example, tokens in zip(examples, located, strict=True):
-            # Training covers the words as the tokenizer finds them, since that is how raw text will come.
-            firsts, spans = _words(example._replace(words=None) if training else example, tokens)
-            tags = np.zeros(len(firsts), np.int32)
-            for entity in example.label if training else ():
-                for place in (covered := tokens_within(spans, entity[:2])):
-                    tags[place] = self._numbering.of(
-                        f"{'I' if place > covered[0] else 'B'}-{entity.type}", example
-                    )
+            firsts, spans = _words(example, tokens)
+            firsts, tags = self._targets(example, tokens, firsts) if training else (firsts, 0 * firsts)
             units = []
             for window, own in windows(len(tokens.ids), self.config.max_len - 2, self.config.stride):
                 mine = slice(*np.searchsorted(firsts, [own.start, own.stop]))
@@ -102,6 +105,21 @@ class Tagging(LabelledTask):
                 columns: Any = firsts[mine] - window.start + 1
                 units.append(Unit(ids, parts, columns, tags[mine].tolist(), [1] * len(columns)))
             yield Encoded(units, notes=spans)
+
+    def _targets(self, example: Example, tokens: Located, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens to train on, and their tags.
+
+        Raw text is cut at punctuation too, so within an entity the parts of O'Brien each learn a tag.
+        """
+        firsts, spans = _words(example._replace(words=None), tokens)
+        tags = np.full(len(firsts), -1)
+        for entity in example.label:
+            for place in (covered := tokens_within(spans, entity[:2])):
+                tags[place] = self.numbering.of(
+                    f"{'I' if place > covered[0] else 'B'}-{entity.type}", example
+                )
+        kept = (tags >= 0) | np.isin(firsts, given)
+        return firsts[kept], np.where(tags < 0, self.numbering.of("O", example), tags)[kept]
 
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
         return cross_entropy(logits, jnp.int32(targets.labels))

@@ -48,7 +48,7 @@ def finetune(
         else None
     )
     job = kept or job
-    job.check(held)
+    job.check(training + held)
     shape = replace(shape, outputs=job.outputs)
 
     units = _units(job, start, training)
@@ -120,6 +120,8 @@ def _examples(
     labels, other = task.config.labels, "held-out" if dev is None else "dev"
     named = f" Labels: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}." if labels else ""
     log.info(f"Data: {len(training):,} training and {len(held):,} {other} examples.{named}")
+    if len(labels) == 2 and "f1" in task.metrics:
+        log.info('f1 is that of "%s".', labels[1])
     log.info("The first: %s", " | ".join(repr(each[:60]) for each in training[0].texts[:3]))
     return task, training, held
 

@@ -72,6 +72,12 @@ def test_steps_are_nearly_full_and_mixed_anew_each_epoch_whatever_the_order_of_t
     assert abs(np.corrcoef(range(200), [np.median(list(each)) for each in first])[0, 1]) < 0.2
 
 
+@pytest.mark.parametrize("batch_size", [8, 32, 256, 512])
+def test_full_length_examples_take_no_more_room_than_they_fill(batch_size):
+    rows, length, _ = Epochs(units_of([128] * 1024), batch_size, 1, 0, 768).shape
+    assert (rows, length) == (batch_size, 128)
+
+
 @quick
 @given(st.integers(0, 200), st.integers(1, 40), st.none() | st.integers(1, 60))
 def test_each_token_belongs_to_one_window(count, room, stride):

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bertjax as bj
+from bertjax.data.labels import Numbering, class_names
 from tests.helpers import read_examples
 
 ROWS = [
@@ -46,7 +47,7 @@ def read(tmp_path):
         ("a.csv", written(ROWS, delimiter="|", quoting=csv.QUOTE_ALL)),
         ("a.tsv", written(ROWS, delimiter="\t")),
         ("A.CSV", written(ROWS, delimiter="\t").rstrip()),
-        ("a.txt", "\ufeff" + written(ROWS).replace("\n", "\r\n")),
+        ("a.txt", "\ufeff" + written(ROWS, lineterminator="\r\n")),
         ("a.csv", written([(), ("", ""), *ROWS[:2], (" ",), *ROWS[2:], ()])),
         ("a.csv", 'Reviews, "2026"\n,\n' + written(ROWS, (" Text ", "LABEL"))),
         ("a.csv", "sep=;\nText;\n" + written(ROWS, delimiter=";")),
@@ -105,12 +106,14 @@ def test_columns_can_be_named_and_a_header_can_be_given(read):
 
 def test_a_hugging_face_datasets_class_names_are_kept_also_in_parquet(tmp_path):
     features = datasets.Features(
-        text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"])
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["legit", "fraud"])
     )
     dataset = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]}, features)
     dataset.select([0, 1]).to_parquet(tmp_path / "a.parquet")
     for data in dataset.select([0, 1]), tmp_path / "a.parquet":
-        assert [each.label for each in read_examples("classify", data)] == ["good", "bad"]
+        labels = [each.label for each in read_examples("classify", data)]
+        assert labels == ["fraud", "legit"] and class_names(labels) == ("legit", "fraud")
+        assert [Numbering(["LABEL_0", "LABEL_1"]).get(each) for each in labels] == [1, 0]
     with pytest.raises(bj.UsageError, match="row 3: the label is missing"):
         read_examples("classify", dataset)
     with pytest.raises(bj.UsageError, match="splits train"):
@@ -128,6 +131,7 @@ def test_a_hugging_face_datasets_class_names_are_kept_also_in_parquet(tmp_path):
         ("a.csv", "text,foo\na,1\n", "'text', 'foo'. Name it with --label-column"),
         ("a.csv", "review,comment,label\na,b,1\n", "both review and comment. Choose one with --text-column"),
         ("a.csv", "text,Text,label\na,b,1\n", "more than one column text"),
+        ("a.csv", "text,label,notes\na,1,\nb, c,1,\n", "row 3: it has 4 cells"),
         ("a.csv", "text,label\n", "holds no examples"),
         ("a.csv", "\n \n", "is empty"),
         ("a.csv", "text,label\ncafé,1\n".encode("cp1252"), "not utf-8.*--encoding"),
@@ -175,6 +179,10 @@ def test_a_comma_in_a_number_is_read_by_the_whole_column(read, values, expected)
         assert [value for _, value in read("a.csv", content, "regress")] == expected
 
 
+WORDWISE = {
+    "tokens": [["Ann", "Lee", "Bo", "#", ","], ["in", "Rome"]],
+    "labels": [["B-PER", "I-PER", "B-PER", "O", "O"], ["O", "B-LOC"]],
+}
 TAGGED = [("Ann Lee Bo # ,", ((0, 7, "PER"), (8, 10, "PER"))), ("in Rome", ((3, 7, "LOC"),))]
 
 
@@ -191,6 +199,17 @@ TAGGED = [("Ann Lee Bo # ,", ((0, 7, "PER"), (8, 10, "PER"))), ("in Rome", ((3, 
             "\ufeffWord\tTag\r\nAnn\tB-PER\r\nLee\tE-PER\r\nBo\tS-PER\r\n#\tO\r\n,\to\r\n\r\n# id = 2\r\nin\tO\r\nRome\tS-LOC",
         ),
         ("a.csv", 'token,tag\nAnn,B-PER\nLee,I-PER\nBo,B-PER\n#,O\n",",O\n,\nin,O\nRome,B-LOC\n'),
+        (
+            "numbered.tsv",
+            "1\tAnn\tB-PER\n2\tLee\tI-PER\n3\tBo\tB-PER\n4\t#\tO\n5\t,\tO\n\n1\tin\tO\n2\tRome\tB-LOC",
+        ),
+        (
+            "ids.csv",
+            "sentence_id,word,tag,x\n1,Ann,B-PER,O\n1,Lee,I-PER,O\n1,Bo,B-PER,O\n"
+            '1,#,O,O\n1,",",O,O\n2,in,O,O\n2,Rome,B-LOC,O',
+        ),
+        ("pandas.csv", pd.DataFrame(WORDWISE).to_csv()),
+        ("columns.json", json.dumps(WORDWISE)),
         ("a.json", json.dumps([{"text": text, "label": spans} for text, spans in TAGGED])),
         ("a.csv", written([(text, json.dumps(spans)) for text, spans in TAGGED], ("text", "entities"))),
         (
@@ -217,7 +236,7 @@ def test_entities_read_the_same_from_tags_and_from_spans(read, name, content):
         ),
         ("ner", {"tokens": ["a", "b"], "tags": ["O"]}, "2 words and 1 tags"),
         ("ner", {"tokens": ["a"], "tags": [3]}, "expected a tag"),
-        ("choice", {"question": "q", "choices": ["x", "y"], "label": 2}, "not 0 to 1"),
+        ("choice", {"question": "q", "choices": ["x", "y"], "label": 2}, "names no choice"),
         ("choice", {"question": "q", "choices": ["x"], "label": 0}, "1 choices"),
         ("squad", {"question": "q", "context": "c", "answer": ""}, "label is missing"),
     ],
@@ -227,11 +246,38 @@ def test_a_bad_record_is_reported_with_its_row(task, record, message):
         read_examples(task, [record])
 
 
-def test_a_choice_is_given_by_number_letter_or_text():
+@pytest.mark.parametrize("answers", [(1, "0.0"), ("B", "a"), ("1", "7")])
+def test_choices_are_named_by_number_letter_or_text_as_the_whole_column_says(answers):
     records = [
-        {"question": "q", "A": "x", "B": "y", "C": "", "answer": each} for each in (1, "1.0", "b", "Y")
+        {"passage": "p", "question": "q", "option_a": a, "option_b": b, "option_c": "", "answers": answer}
+        for (a, b), answer in zip([("a", 1), (7, 8)], answers, strict=True)
     ]
-    assert {(each.texts, each.label) for each in read_examples("choice", records)} == {(("q", "x", "y"), 1)}
+    found = [(each.texts, each.label) for each in read_examples("choice", records)]
+    assert found == [(("p", "q a", "q 1"), 1), (("p", "q 7", "q 8"), 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", ",text,source\n0,a,email\n1,b,review\n2,c,web\n", ["a", "b", "c"]),
+        ("a.csv", "Review\nid,review\n1,a\n", ["a"]),
+        ("a.csv", 'text\nThanks, comment\n""\n\nc\n', ["Thanks, comment", "", "c"]),
+        ("a.csv", f"text\n{'a' * 200_000}\n", ["a" * 200_000]),
+        ("a.csv", 'text,id\r\n"a\r\nb",1\r\n', ["a\r\nb"]),
+        ("a.tsv", 'text\tid\n"a\nb"\t1\nc\n', ["a\nb", "c"]),
+        ("a.txt", "text\tlabel\na\tpos\n", ["a"]),
+        ("a.csv", "id,feedback,channel\n1,a,tweet\n2,b,web\n", "'id', 'feedback', 'channel'"),
+        ("a.csv", "query,text\nNO_QUERY,a\n", "one text or a pair"),
+        ("a.jsonl", '{"text": "a", "Text": "b"}', "more than one column"),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_no_text_to_predict_on_is_dropped_or_taken_from_the_wrong_place(read, name, content, expected):
+    if isinstance(expected, str):
+        with pytest.raises(bj.UsageError, match=expected):
+            read(name, content, labelled=False)
+    else:
+        assert [text for text, _ in read(name, content, labelled=False)] == expected
 
 
 PUBLISHED = {

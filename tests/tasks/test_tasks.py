@@ -214,6 +214,14 @@ def test_a_word_without_tokens_shifts_no_tag():
     assert [(e["text"], e["label"]) for e in found["entities"]] == [("kida", "LOC"), ("Zoé", "PER")]
 
 
+def test_the_parts_of_a_given_word_are_trained_on_only_within_an_entity():
+    task = task_for(TaskConfig("ner", 16, labels=TAGS[::-1]), toy_tokenizer())
+    examples = task.read_labelled([{"tokens": ["a.b", "o'bri"], "tags": ["O", "B-PER"]}], TableSettings())
+    ((unit,),) = (each.units for each in task.encode(examples, training=True))
+    assert list(unit.columns) == [1, 4, 5, 6]
+    assert [TAGS[::-1][each] for each in unit.labels] == ["O", "B-PER", "I-PER", "I-PER"]
+
+
 @pytest.mark.parametrize(
     ("changes", "part"),
     [
@@ -232,3 +240,31 @@ def test_a_variant_reads_the_whole_of_its_own_text_and_is_not_exported_as_someth
     assert bert.predict(texts[1:2])[0]["value"] == pytest.approx(packed[1], abs=1e-5)
     with pytest.raises(bj.UsageError, match=part):
         bert.export_hf(tmp_path / "out")
+
+
+def test_what_was_noted_about_a_task_lapses_once_transformers_trains_its_head(tmp_path):
+    model, _ = exported(lively_bert(TaskConfig("mrpc", 20, labels=("0", "1"), pair=True)), tmp_path)
+    model.classifier.bias += 0.001
+    model.save_pretrained(tmp_path)
+    assert bj.load(tmp_path).task == TaskConfig("classify", 64, labels=("0", "1"))
+
+
+@pytest.mark.parametrize(
+    ("config", "record", "message"),
+    [
+        (
+            TaskConfig("ner", 32, labels=TAGS),
+            {"text": "in Rome", "entities": [[3, 6, "LOC"]]},
+            "within a word.*'Rom'",
+        ),
+        (
+            TaskConfig("ner", 32, labels=TAGS),
+            {"text": "in May", "entities": [[3, 6, "DATE"]]},
+            '"DATE" is not among',
+        ),
+        (TaskConfig("squad", 32), {"question": "q", "context": "c", "answer": "d"}, "not in its passage"),
+    ],
+)
+def test_labels_that_could_never_be_matched_are_not_scored(config, record, message):
+    with pytest.raises(bj.UsageError, match=message):
+        bj.evaluate(lively_bert(config), [record])

@@ -152,12 +152,12 @@ def test_training_gives_pytorchs_weights_also_for_tokens_that_never_occur(tmp_pa
 
 
 def test_a_bilstm_on_frozen_left_to_right_features_learns_what_follows_a_word(tmp_path):
-    rng, bert = random.Random(0), lively_bert(causal=True)
-    sentences = [[*toy_sentence(rng, 1, 4).split(), "yz"[n % 2]] for n in range(200)]
+    rng, bert = random.Random(0), lively_bert(causal=True, width=32)
+    sentences = [[*toy_sentence(rng, 1, 2).split(), "yz"[n % 2]] for n in range(200)]
     records = [
         {"tokens": each, "tags": [*["O"] * (len(each) - 2), f"B-{each[-1]}", "O"]} for each in sentences
     ]
-    settings = QUICK | {"task": "ner", "epochs": 8, "lr": 0.03, "save_every": 50}
+    settings = QUICK | {"task": "ner", "epochs": 4, "batch_size": 4, "lr": 0.005, "save_every": 50}
     tuned = bj.finetune(bert, train=records, out=tmp_path, bilstm=True, features=[0, -1], **settings)
     assert tuned.summary["f1"] > 0.9 and tuned.summary["dev_examples"] >= 20
     again = bj.load(tmp_path)

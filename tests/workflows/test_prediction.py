@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import bertjax as bj
-from bertjax import inference
 from bertjax.cli import main
 from bertjax.config import TaskConfig
+from bertjax.tasks import base
 from tests.helpers import lively_bert, toy_sentence
 
 TEXTS = [
@@ -74,7 +74,7 @@ def test_each_pooling_of_chosen_layers_comes_in_input_order_across_chunks(
     texts = [toy_sentence(rng, 0, 80 if n % 5 == 0 else 9) for n in range(60)]
     (tmp_path / "texts.txt").write_text("\n".join(texts) + "\n")
     expected = [np.concatenate(each[[2, 0]], -1) for each in hidden_states(model, texts)]
-    monkeypatch.setattr(inference, "_CHUNK_CHARACTERS", 2500)
+    monkeypatch.setattr(base, "CHUNK_CHARACTERS", 2500)
 
     def embedded(name, *options):
         files = [str(tmp_path / "texts.txt"), "--out", str(tmp_path / name)]
@@ -92,7 +92,7 @@ def test_each_pooling_of_chosen_layers_comes_in_input_order_across_chunks(
 
 
 def test_an_endless_input_is_predicted_as_it_comes(monkeypatch):
-    monkeypatch.setattr(inference, "_CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr(base, "CHUNK_CHARACTERS", 2000)
     taken = itertools.count()
     predictions = bj.predict(lively_bert(TaskConfig("regress", 32)), ("bada" for _ in taken))
     assert len(list(itertools.islice(predictions, 2000))) == 2000 and next(taken) < 2500
