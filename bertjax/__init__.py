@@ -1,4 +1,4 @@
-"""bertjax: from raw text to a pretrained BERT, on JAX."""
+"""bertjax: from raw text to a pretrained and fine-tuned BERT, on JAX."""
 
 from importlib import import_module
 from typing import Any

@@ -116,9 +116,11 @@ def export(network: Network, tokenizer: Tokenizer, task: TaskConfig | None, fold
         tensors["classifier.bias"] = tensors["classifier.bias"] * task.scale + task.shift
     if task:
         settings |= _task_settings(task, _head_mark(task.kind, tensors))
+    # So that transformers cuts a text where bertjax does, and no sooner where bertjax uses windows.
+    limit = task.max_len if task and "sequence" in network.heads else config.max_positions
     with new_folder(folder, "config.json") as staging:
         (staging / "model.safetensors").write_bytes(safetensors.save(tensors, {"format": "pt"}))
-        tokenizer.save(staging, model_max_length=task.max_len if task else config.max_positions)
+        tokenizer.save(staging, model_max_length=limit)
         write_json(staging / "config.json", settings)
 
 

@@ -77,8 +77,10 @@ def _find_header(
     )
     require(rows, f"{source.name} is empty.")
     number, cells = next((row for row in rows if _filled(row[1]) > 1), rows[0])
-    if header or (len(cells) == len(usual_header) and any(each.strip().isdigit() for each in cells)):
-        return separator, 0, list(header or usual_header)
+    if header:
+        return separator, 0, list(header)
+    if len(cells) == len(usual_header) and any(each.strip().isdigit() for each in cells):
+        return separator, number - 1, list(usual_header)
     return separator, number, cells
 
 

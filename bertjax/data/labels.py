@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from numbers import Number
@@ -83,6 +84,7 @@ class Numbering:
 
 def with_numbers(examples: list[Example]) -> list[Example]:
     """Their labels, which are strings, as floats. The whole column decides what a comma means."""
+    examples = [each._replace(label=unicodedata.normalize("NFKC", each.label)) for each in examples]
     commas = [each for each in examples if "," in each.label]
     decimal = not all(_THOUSANDS.fullmatch(each.label) for each in commas)
     points = any("." in each.label for each in examples)

@@ -5,7 +5,7 @@ from typing import Any
 
 from bertjax import inference, runs, runtime
 from bertjax.bert import Bert, load
-from bertjax.config import TaskConfig, TaskName
+from bertjax.config import ModelConfig, TaskConfig, TaskName
 from bertjax.data.batching import Epochs
 from bertjax.data.examples import Example, chunks, fingerprint, hold_out
 from bertjax.data.labels import Numbering
@@ -42,11 +42,7 @@ def finetune(
     start = load(model)
     job, training, held = _examples(_unlearnt(task, start, chosen), train, dev, chosen)
     shape = finetune_model(chosen, start.config, pooled=job.head == "sequence")
-    kept = (
-        _with_same_head(job, start)
-        if (shape.bilstm, shape.features) == (start.config.bilstm, start.config.features)
-        else None
-    )
+    kept = _with_same_head(job, shape, start)
     job = kept or job
     job.check(training + held)
     shape = replace(shape, outputs=job.outputs)
@@ -62,10 +58,7 @@ def finetune(
     exact = abstract_network(shape, [job.head], activation=start.network.encoder.activation)
     network = with_precision(exact, runtime.matmul_type(chosen.precision))
     announce(Bert(network, start.tokenizer), layout)
-    log.info(
-        f"Training: {task}, {chosen.epochs} x {epochs.per_epoch:,} steps of {chosen.batch_size} examples, "
-        f"peak rate {optimizer.lr:g} after {optimizer.warmup_steps:,} steps."
-    )
+    _announce(recipe)
     known = {
         name: each for name, each in weights_of(start.network).items() if kept or name.startswith("encoder.")
     }
@@ -87,6 +80,16 @@ def finetune(
     tuned = Bert(with_weights(exact, weights), start.tokenizer, job.config)
     tuned.summary = {"train_examples": len(training), "dev_examples": len(held), "best_epoch": best} | result
     return tuned
+
+
+def _announce(recipe: FinetuneRecipe) -> None:
+    optimizer = recipe.optimizer
+    log.info(
+        f"Training: {recipe.task.name}, {recipe.epochs} x {optimizer.steps // recipe.epochs:,} steps of "
+        f"{recipe.batch_size} examples, peak rate {optimizer.lr:g} after {optimizer.warmup_steps:,} steps."
+    )
+    if optimizer.steps < 100:
+        log.info("So few steps may teach it little. With little data, raise --epochs or lower --batch-size.")
 
 
 def _unlearnt(name: TaskName, start: Bert, chosen: FinetuneSettings) -> LabelledTask:
@@ -126,10 +129,11 @@ def _examples(
     return task, training, held
 
 
-def _with_same_head(task: LabelledTask, start: Bert) -> LabelledTask | None:
+def _with_same_head(task: LabelledTask, shape: ModelConfig, start: Bert) -> LabelledTask | None:
     """The task in the terms of the head that `start` has, if that head does the same job."""
     old, new = start.task, task.config
-    if old is None or old.kind != new.kind or old.multi_label:
+    same_inputs = (shape.bilstm, shape.features) == (start.config.bilstm, start.config.features)
+    if old is None or old.kind != new.kind or old.multi_label or not same_inputs:
         return None
     if old.kind == "regress":
         # Only if the values are of the sort that it gives already.

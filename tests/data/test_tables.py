@@ -104,6 +104,15 @@ def test_columns_can_be_named_and_a_header_can_be_given(read):
     assert read("a.csv", "1,first\n0,second\n", header=["label", "text"]) == [("first", "1"), ("second", "0")]
 
 
+def test_colas_headerless_file_is_read_with_or_without_a_title(read):
+    rows = "gj04\t1\t\tIt rains.\ngj04\t0\t*\tRains it.\n"
+    assert (
+        read("a.tsv", rows, "cola")
+        == read("a.tsv", f"CoLA\n{rows}", "cola")
+        == [("It rains.", "1"), ("Rains it.", "0")]
+    )
+
+
 def test_a_hugging_face_datasets_class_names_are_kept_also_in_parquet(tmp_path):
     features = datasets.Features(
         text=datasets.Value("string"), label=datasets.ClassLabel(names=["legit", "fraud"])
@@ -163,7 +172,7 @@ def test_a_text_file_to_predict_on_keeps_every_line_and_a_single_column_its_comm
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        (["3,8", "1,250", "-2"], [3.8, 1.25, -2]),
+        (["3,8", "1,250", "－２"], [3.8, 1.25, -2]),
         (["1,250.5", "2,000", "1e3"], [1250.5, 2000, 1000]),
         (["1,250", "2,000"], "may mark decimals or thousands"),
         (["1,5", "1.250"], "may mark decimals or thousands"),
@@ -192,11 +201,13 @@ TAGGED = [("Ann Lee Bo # ,", ((0, 7, "PER"), (8, 10, "PER"))), ("in Rome", ((3, 
         ("iob2.conll", "Ann\tB-PER\nLee\tI-PER\nBo\tB-PER\n#\tO\n,\tO\n\t\nin\tO\nRome\tB-LOC"),
         (
             "iob1.txt",
-            "-DOCSTART- -X- O\n\nAnn N I-PER\nLee N I-PER\nBo N B-PER\n# N O\n, N O\n\n\nin N O\nRome N I-LOC\n",
+            "-DOCSTART- -X- O\n\nAnn N I-PER\nLee N I-PER\nBo N B-PER\n"
+            "# N O\n, N O\n\n\nin N O\nRome N I-LOC\n",
         ),
         (
             "bioes.tsv",
-            "\ufeffWord\tTag\r\nAnn\tB-PER\r\nLee\tE-PER\r\nBo\tS-PER\r\n#\tO\r\n,\to\r\n\r\n# id = 2\r\nin\tO\r\nRome\tS-LOC",
+            "\ufeffWord\tTag\r\nAnn\tB-PER\r\nLee\tE-PER\r\nBo\tS-PER\r\n"
+            "#\tO\r\n,\to\r\n\r\n# id = 2\r\nin\tO\r\nRome\tS-LOC",
         ),
         ("a.csv", 'token,tag\nAnn,B-PER\nLee,I-PER\nBo,B-PER\n#,O\n",",O\n,\nin,O\nRome,B-LOC\n'),
         (
