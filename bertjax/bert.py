@@ -135,14 +135,12 @@ class Bert:
     def _run(
         self, task: TextTask, data: Any, chosen: PredictSettings | EmbedSettings
     ) -> Iterator[Prediction]:
-        if isinstance(data, str) and " " in data and not os.path.lexists(data[:255]) and "/" not in data:
-            raise UsageError(
-                f"there is no file {data!r:.60}. Give texts in a list, even if there is only one."
-            )
-        kind = task, chosen.precision, chosen.batch_size
+        if isinstance(data, str) and not (os.path.exists(data) or re.search(r"\.\w+$|\*|^\w+://", data)):
+            raise UsageError(f"there is no file {data!r:.60}. In Python, give even one text in a list.")
+        kind = self.network, task, chosen.precision, chosen.batch_size
         if kind not in self._predictors:
             self._predictors[kind] = Predictor(self.network, task, chosen.precision, chosen.batch_size)
-        return self._predictors[kind].predict(weights_of(self.network), task.read(data, chosen))
+        return self._predictors[kind].predict(task.read(data, chosen))
 
     def export_hf(self, out: PathLike) -> None:
         """Write a new folder that transformers loads: safetensors, config and tokenizer."""

@@ -1,6 +1,7 @@
 """Running a network over any number of examples, a chunk at a time, in their order."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -18,7 +19,7 @@ from bertjax.model.heads import Network, with_precision
 from bertjax.tasks.base import Encoded, LabelledTask, Prediction, TextTask
 from bertjax.training.loop import prefetched
 from bertjax.training.sharding import Layout, all_devices
-from bertjax.weights import Weights, with_weights
+from bertjax.weights import Weights, variables_of, with_weights
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384
 """In a batch, on each device. A CPU is fastest while a batch's arrays stay in its cache."""
@@ -48,17 +49,21 @@ def report_cuts(cut: int, count: int, task: TextTask) -> None:
 
 
 class Predictor:
-    """It keeps what it has compiled, and takes the weights at each call."""
+    """It keeps what it has compiled. It uses the network's weights as they are at each call, or others."""
 
     def __init__(self, network: Network, task: TextTask, precision: Precision, rows: int | None) -> None:
         self._network = with_precision(network, runtime.matmul_type(precision))
+        self._variables = variables_of(network)
         self._layout, self._rows, self.task = Layout(all_devices()), rows, task
         per_device = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
         self._tokens = per_device * self._layout.mesh.size
         self._forward = jax.jit(partial(_forward, self._network, task))
 
-    def predict(self, weights: Weights, examples: Iterable[Example]) -> Iterator[Prediction]:
-        weights, count, cut = self._layout.replicate(weights), 0, 0
+    def predict(self, examples: Iterable[Example], weights: Weights | None = None) -> Iterator[Prediction]:
+        weights = weights or {name: each.get_value() for name, each in self._variables.items()}
+        if self._layout.mesh.size > 1:
+            weights = self._layout.replicate(weights)
+        count = cut = 0
 
         def prepare(chunk: list[Example]) -> tuple[list[Example], list[Encoded]]:
             return chunk, encode(self.task, self._network.encoder.config, chunk)
@@ -70,20 +75,20 @@ class Predictor:
                 yield self.task.decode(example, each, [next(outputs) for _ in each.units])
         report_cuts(cut, count, self.task)
 
-    def score(self, weights: Weights, examples: list[Example]) -> dict[str, float]:
+    def score(self, examples: list[Example], weights: Weights | None = None) -> dict[str, float]:
         assert isinstance(self.task, LabelledTask)
-        scores = self.task.score(examples, list(self.predict(weights, examples)))
+        scores = self.task.score(examples, list(self.predict(examples, weights)))
         return {name: scores[name] for name in self.task.metrics}
 
     def _run(self, weights: Weights, units: list[Unit]) -> list[np.ndarray]:
         running = []
         found: dict[int, np.ndarray] = {}
-        with runtime.reusing_memory():
-            for placement in fill_batches(units, self._tokens, self._rows, self.task.every_token):
+        placements = list(fill_batches(units, self._tokens, self._rows, self.task.every_token))
+        with runtime.reusing_memory() if len(placements) > 1 else nullcontext():
+            for placement in placements:
                 inputs, targets = lay_out(units, placement)
-                running.append(
-                    (placement, self._forward(weights, self._layout.shard(Batch(inputs, {"": targets}))))
-                )
+                batch = self._layout.shard(Batch(inputs, {self.task.head: targets}))
+                running.append((placement, self._forward(weights, batch)))
         for placement, outputs in running:
             found |= collect(units, placement, np.asarray(outputs))
         if not all(np.isfinite(outputs).all() for _, outputs in running):
@@ -93,4 +98,4 @@ class Predictor:
 
 def _forward(network: Network, task: TextTask, weights: Weights, passes: Batch) -> jax.Array:
     inputs, targets = jax.tree.map(lambda each: each[0], passes)
-    return task.forward(with_weights(network, weights), inputs, targets[""].positions)
+    return task.forward(with_weights(network, weights), inputs, targets[task.head].positions)

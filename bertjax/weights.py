@@ -14,8 +14,13 @@ def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
+def variables_of(module: nnx.Module) -> dict[str, Any]:
+    """The module's own, so they show later changes. Finding them takes milliseconds."""
+    return {_name(path): each for path, each in nnx.to_flat_state(nnx.state(module, nnx.Param))}
+
+
 def weights_of(module: nnx.Module) -> Weights:
-    return {_name(path): each.get_value() for path, each in nnx.to_flat_state(nnx.state(module, nnx.Param))}
+    return {name: each.get_value() for name, each in variables_of(module).items()}
 
 
 def with_weights(module: Module, weights: Mapping[str, Any]) -> Module:

@@ -11,19 +11,17 @@ from typing import Any, Literal, NamedTuple
 from bertjax.data.columns import Columns, key
 from bertjax.data.conll import read_conll
 from bertjax.data.delimited import read_delimited
+from bertjax.data.json_records import Placed, numbered, read_json_records, records_in
 from bertjax.data.labels import Declared
 from bertjax.data.sources import MAX_LINE, Source, find_sources
 from bertjax.errors import UsageError, require
 from bertjax.settings import TextSettings
 
-MAX_JSON_CHARACTERS = 2**30
-"""A JSON document is held in memory. Every other format is streamed."""
 _LIST_CELL = re.compile(r'[,;\t]"?\[[][{"\']')
 
+Plain = Literal["lines", "delimited", "conll"]
 Record = dict[str, Any]
 """Cells by the `key` of their column."""
-Placed = Iterator[tuple[str, Any]]
-"""Items, each after its place in the input, such as "row 7"."""
 
 
 class Table(NamedTuple):
@@ -34,8 +32,7 @@ class Table(NamedTuple):
 class Expected(NamedTuple):
     """What a task can tell the readers."""
 
-    plain: Literal["lines", "delimited", "conll"]
-    """What a file is, unless its name says otherwise."""
+    plain: Plain
     suffices: Callable[[Columns], bool]
     usual_header: Sequence[str] = ()
     labelled: bool = False
@@ -65,7 +62,7 @@ def _file(source: Source, settings: TextSettings, expected: Expected) -> Table:
     if suffix in (".parquet", ".pq"):
         return _parquet(source)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return _table(source.name, _json(source), listed=expected.listed)
+        return _table(source.name, read_json_records(source), listed=expected.listed)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
     def suffices(cells: list[str]) -> bool:
@@ -78,7 +75,7 @@ def _file(source: Source, settings: TextSettings, expected: Expected) -> Table:
     # A spreadsheet saves tab-separated text as .txt.
     headed = any("\t" in each and suffices(each.split("\t")) for each in top[:1])
     if expected.plain == "lines" and not (spreadsheet or headed or settings.header or settings.text_column):
-        return _table(source.name, _numbered((each.rstrip("\r\n") for each in source.lines()), "line"))
+        return _table(source.name, numbered((each.rstrip("\r\n") for each in source.lines()), "line"))
     names, rows = read_delimited(source, suffices, settings.header, expected.usual_header)
     columns = Columns(source.name, names)
     return Table(columns, ((f"row {n}", dict(zip(columns.keys, cells, strict=True))) for n, cells in rows))
@@ -127,37 +124,28 @@ def _table(
     return Table(columns, starmap(record, chain(top, mappings)))
 
 
-def _numbered(items: Iterable[Any], word: str = "row") -> Placed:
-    return ((f"{word} {number}", item) for number, item in enumerate(items, 1))
-
-
 def _in_python(data: Any) -> Placed:
     if hasattr(data, "itertuples"):  # pandas
-        data = (
-            dict(zip(frame.columns, row, strict=True))
-            for frame in [data]
-            for row in frame.itertuples(False, None)
-        )
+        names = list(data.columns)
+        data = (dict(zip(names, row, strict=True)) for row in data.itertuples(index=False, name=None))
     elif hasattr(data, "iter_rows"):  # Polars
         data = data.iter_rows(named=True)
     elif hasattr(data, "to_pylist"):  # Arrow
         data = data.to_pylist()
     elif isinstance(data, Mapping):
-        return _document("the data", data)
+        return records_in("the data", data)
     require(
         isinstance(data, Iterable) and not isinstance(data, bytes),
         f"expected a file or records, not {data!r:.60}.",
     )
-    return _numbered(data)
+    return numbered(data)
 
 
 def _parquet(source: Source) -> Table:
     import pyarrow.parquet
 
-    def damaged(error: Exception) -> UsageError:
-        return UsageError(f"{source.name} is damaged or is not Parquet: {error}")
-
     def rows() -> Iterator[Any]:
+        """First Hugging Face's notes on the file."""
         try:
             with source.open_bytes() as stream:
                 file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
@@ -165,73 +153,8 @@ def _parquet(source: Source) -> Table:
                 for batch in file.iter_batches(1024):
                     yield from batch.to_pylist()
         except (pyarrow.ArrowException, OSError) as error:
-            raise damaged(error) from None
+            raise UsageError(f"{source.name} is damaged or is not Parquet: {error}") from None
 
     stream = rows()
     features = next(stream).get("info", {}).get("features")
-    return _table(source.name, _numbered(stream), features)
-
-
-def _json(source: Source) -> Placed:
-    """JSON Lines or one document, whatever the file is called: datasets use .json for both."""
-
-    def parsed(text: str, line: int) -> Any:
-        try:
-            return json.loads(text, strict=False)
-        except json.JSONDecodeError as error:
-            raise UsageError(
-                f"{source.name}, line {line + error.lineno - 1}: not valid JSON ({error.msg})."
-            ) from None
-        except (RecursionError, ValueError):
-            raise UsageError(
-                f"{source.name}, line {line}: nested too deeply, or too long a number."
-            ) from None
-
-    lines = ((n, line.strip()) for n, line in enumerate(source.lines(MAX_JSON_CHARACTERS), 1) if line.strip())
-    top = list(islice(lines, 2))
-    if not top:
-        return
-    first = top[0][1]
-    if len(top) == 2 and first[0] + first[-1] in ("{}", "[]", '""') and top[1][1][0] == first[0]:
-        yield from ((f"line {number}", parsed(line, number)) for number, line in chain(top, lines))
-        return
-    with source.open() as stream:
-        text = stream.read(MAX_JSON_CHARACTERS + 1).removeprefix("\ufeff")
-    require(len(text) <= MAX_JSON_CHARACTERS, f"{source.name} is too large for one document. Use JSON Lines.")
-    document = parsed(text, 1)
-    one_line_of_many = source.suffix != ".json" and len(top) == 1 and not first.startswith("[{")
-    yield from _numbered([document], "line") if one_line_of_many else _document(source.name, document)
-
-
-def _document(name: str, document: Any) -> Placed:
-    """The records in a list, in a wrapper around one, in a dict of columns, or in SQuAD's layout."""
-    if isinstance(document, Mapping):
-        values = list(document.values())
-        require(
-            not any(hasattr(each, "features") for each in values),
-            f"{name} has the splits {', '.join(map(str, document))}. Give one of them.",
-        )
-        wrapped = [v for k, v in document.items() if key(k) in ("data", "rows", "records", "examples")]
-        one_sentence = any(isinstance(each, str) for each in document.get("tokens") or ())
-        if wrapped and isinstance(wrapped[0], list):
-            document = wrapped[0]
-        elif values and all(isinstance(each, Mapping) for each in values):  # As pandas writes by default.
-            document = [{k: v.get(row) for k, v in document.items()} for row in values[0]]
-        elif values and all(isinstance(each, list) for each in values) and not one_sentence:
-            require(len(set(map(len, values))) == 1, f"{name} has columns of different lengths.")
-            document = [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    items = document if isinstance(document, list) else [document]
-    if not (items and isinstance(items[0], Mapping) and "paragraphs" in items[0]):
-        return _numbered(items, "record")
-    try:
-        questions = [
-            {"context": paragraph["context"]} | question
-            for article in items
-            for paragraph in article["paragraphs"]
-            for question in paragraph["qas"]
-        ]
-    except (KeyError, TypeError):
-        raise UsageError(
-            f"{name} is not in SQuAD's layout: each paragraph needs a context and qas."
-        ) from None
-    return ((f"question {each.get('id', number)}", each) for number, each in enumerate(questions, 1))
+    return _table(source.name, numbered(stream), features)

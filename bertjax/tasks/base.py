@@ -15,7 +15,7 @@ from bertjax.config import TaskConfig
 from bertjax.data.columns import LABELS, TEXTS, Columns
 from bertjax.data.examples import Example, as_text, is_missing
 from bertjax.data.labels import Numbering
-from bertjax.data.tables import Expected, Record, read_tables
+from bertjax.data.tables import Expected, Plain, Record, read_tables
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
 from bertjax.model.heads import Network
@@ -76,7 +76,8 @@ class TextTask(ABC):
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         """From [slots, outputs] for each of the example's units."""
 
-    def plain_format(self, labelled: bool) -> Any:
+    def plain_format(self, labelled: bool) -> Plain:
+        """What a file is, unless its name says otherwise."""
         return "delimited" if labelled or self.config.pair else "lines"
 
     def read(self, data: Any, settings: TextSettings, labelled: bool = False) -> Iterator[Example]:
@@ -88,11 +89,11 @@ class TextTask(ABC):
 
         expected = Expected(self.plain_format(labelled), suffices, self.usual_header, labelled, self.listed)
         for columns, records in read_tables(data, settings, expected):
-            parse = self.parser(columns, settings, labelled) if columns.names else None
+            parse = None
             for place, record in records:
+                parse = parse or self.parser(columns, settings, labelled)  # Empty JSON has no columns.
                 try:
-                    require(parse, "the record is empty.")
-                    example = parse(f"{columns.table}, {place}", record)  # type: ignore[misc]
+                    example = parse(f"{columns.table}, {place}", record)
                 except UsageError as error:
                     raise UsageError(f"{columns.table}, {place}: {error}") from None
                 yield example

@@ -12,7 +12,7 @@ from bertjax.batch import Inputs, Targets
 from bertjax.data.columns import Columns
 from bertjax.data.examples import Example, as_text, list_in
 from bertjax.data.labels import class_name
-from bertjax.data.tables import Record
+from bertjax.data.tables import Plain, Record
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
 from bertjax.settings import TableSettings
@@ -30,7 +30,7 @@ class Choice(LabelledTask):
     metrics = ("accuracy",)
     usual_header = "categories", "prompt", "ending0", "ending1", "ending2", "ending3", "label"  # CODAH
 
-    def plain_format(self, labelled: bool) -> str:
+    def plain_format(self, labelled: bool) -> Plain:
         return "delimited"
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:

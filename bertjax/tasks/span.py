@@ -13,7 +13,7 @@ from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
 from bertjax.data.columns import Columns, key
 from bertjax.data.examples import Example, as_text, is_missing, list_in, unpacked
-from bertjax.data.tables import Record
+from bertjax.data.tables import Plain, Record
 from bertjax.data.units import Unit
 from bertjax.data.windows import tokens_within, windows, with_marks
 from bertjax.errors import UsageError, require
@@ -45,7 +45,7 @@ class Span(LabelledTask):
     def outputs(self) -> int:
         return 2
 
-    def plain_format(self, labelled: bool) -> str:
+    def plain_format(self, labelled: bool) -> Plain:
         return "delimited"
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:

@@ -16,7 +16,7 @@ from bertjax.data.columns import Columns
 from bertjax.data.conll import TAG
 from bertjax.data.examples import Example, as_text, list_in
 from bertjax.data.labels import Numbering, class_name, class_names
-from bertjax.data.tables import Record
+from bertjax.data.tables import Plain, Record
 from bertjax.data.units import Unit
 from bertjax.data.windows import UNSPACED, stripped, tokens_within, windows, with_marks
 from bertjax.errors import UsageError, require
@@ -44,7 +44,7 @@ class Tagging(LabelledTask):
     listed = ("tokens",)
     metrics = "f1", "precision", "recall"
 
-    def plain_format(self, labelled: bool) -> str:
+    def plain_format(self, labelled: bool) -> Plain:
         return "conll" if labelled else "lines"
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:

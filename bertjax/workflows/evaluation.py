@@ -42,7 +42,7 @@ def _on_examples(bert: Bert, config: TaskConfig, data: Any, chosen: EvaluateSett
     if config.kind == "squad" and config.abstains is None:
         task = task_for(task.config, bert.tokenizer, abstains=not all(each.label for each in examples))
     predictor = Predictor(bert.network, task, chosen.precision, chosen.batch_size)
-    return {"examples": len(examples)} | predictor.score(weights_of(bert.network), examples)
+    return {"examples": len(examples)} | predictor.score(examples)
 
 
 def _on_text(name: object, bert: Bert, data: Sources, chosen: EvaluateSettings) -> dict[str, Any]:

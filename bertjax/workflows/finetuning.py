@@ -71,7 +71,7 @@ def finetune(
         optimizer,
         chosen.seed,
         finetune_cadence(chosen, epochs.per_epoch),
-        Judge(lambda weights, _: predictor.score(weights, held), ranked_by=job.metrics[0]),
+        Judge(lambda weights, _: predictor.score(held, weights), ranked_by=job.metrics[0]),
         folder,
         UsedRows(_TOKENS, known[_TOKENS], batches.tokens, optimizer),
     )

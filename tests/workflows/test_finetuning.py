@@ -102,7 +102,7 @@ def test_eight_devices_train_the_model_that_one_does(start, tuned, tmp_path):
 def test_an_interrupted_run_ends_the_same_and_keeps_its_best_epoch(start, tuned, tmp_path, monkeypatch):
     scripted, seen = iter([0.5, KeyboardInterrupt, 0.9, 0.7]), []
 
-    def score(_, weights, examples):
+    def score(_, examples, weights):
         accuracy = next(scripted)
         if accuracy is KeyboardInterrupt:
             raise accuracy

@@ -91,6 +91,13 @@ def test_each_pooling_of_chosen_layers_comes_in_input_order_across_chunks(
         np.testing.assert_allclose(vectors[first : first + len(tokens)], each, atol=1e-5)
 
 
+def test_a_model_that_is_changed_in_place_predicts_with_its_new_weights():
+    bert = lively_bert(TaskConfig("regress", 32))
+    (before,) = bert.predict(["bada"])
+    bert.network.heads["sequence"].dense.bias[...] += 1
+    assert bert.predict(["bada"])[0]["value"] == pytest.approx(before["value"] + 1, abs=1e-5)
+
+
 def test_an_endless_input_is_predicted_as_it_comes(monkeypatch):
     monkeypatch.setattr(base, "CHUNK_CHARACTERS", 2000)
     taken = itertools.count()
@@ -113,7 +120,7 @@ def test_embedding_overwrites_nothing_and_leaves_nothing_half_written(model, tmp
     ("task", "data", "message"),
     [
         (None, ["bada"], "has not been fine-tuned"),
-        (TaskConfig("regress", 32), "Friendly staff.", "Give texts in a list"),
+        (TaskConfig("regress", 32), "Friendly staff.", "give even one text in a list"),
         (TaskConfig("regress", 32, pair=True), ["bada"], "no pair of texts"),
         (TaskConfig("regress", 32, pair=False), [("bada", "kida")], "the model reads one text"),
         (TaskConfig("regress", 32), [("bada", "kida"), "moni"], "row 2: the text is missing"),
