@@ -28,8 +28,8 @@ MODELS = {
     "base": ("google-bert/bert-base-uncased", 3e-5),
 }
 CASES = [
-    *("tune:tiny:short", "tune:tiny:long:8000", "tune:tiny:mixed:20000", "tune:base:short:4000"),
-    *("embed:minilm:short:20000", "embed:minilm:long:2000", "embed:minilm:mixed:20000"),
+    *("tune:tiny:short", "tune:tiny:long:4000", "tune:tiny:mixed:8000", "tune:base:short:4000"),
+    *("embed:minilm:short:20000", "embed:minilm:long:1500", "embed:minilm:mixed:10000"),
 ]
 BATCH_SIZE = 32
 MAX_LEN = {"tune": 128, "embed": 256}
