@@ -8,7 +8,7 @@ are SST-2's, long ones are SQuAD's passages, and in a mix one text in ten is lon
 
 Each turn is a new process with an empty compilation cache, timed from its start to its exit. `tune` trains
 for one epoch, scores the dev set and saves the model. transformers pads each batch only to its longest text,
-sorts by length where order does not matter, and has fused AdamW and the faster of two precisions.
+sorts by length where order does not matter, has fused AdamW, and runs in each of --precisions.
 """
 
 import argparse
