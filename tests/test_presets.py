@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import bertjax as bj
-from bertjax.presets import SIZES, make_recipe
-from bertjax.settings import PretrainSettings
+from bertjax.presets import SIZES, finetune_optimizer, make_recipe
+from bertjax.settings import FinetuneSettings, PretrainSettings
 
 
 def recipe(**settings):
@@ -33,3 +33,9 @@ def test_stated_settings_win_and_numpy_numbers_are_taken():
     chosen = recipe(lr=np.float64(0.5), steps=np.int64(7), warmup_steps=0, dropout=0, width=200, seq_len=1024)
     assert (chosen.optimizer.lr, chosen.optimizer.steps, chosen.optimizer.warmup_steps) == (0.5, 7, 0)
     assert (chosen.model.attention_dropout, chosen.model.heads, chosen.model.max_positions) == (0, 2, 1024)
+
+
+@pytest.mark.parametrize(("size", "rate"), [("tiny", 3e-4), ("base", 3e-5), ("large", 2e-5)])
+def test_fine_tuning_has_the_papers_rate_for_the_size_and_a_tenth_of_warm_up(size, rate):
+    optimizer = finetune_optimizer(FinetuneSettings(), bj.model_config(size), steps=300)
+    assert (optimizer.lr, optimizer.warmup_steps) == (rate, 30)

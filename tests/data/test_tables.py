@@ -5,6 +5,7 @@ import json
 
 import datasets
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -69,7 +70,14 @@ def test_a_table_reads_the_same_however_it_was_saved(read, name, content):
 
 @pytest.mark.parametrize(
     "make",
-    [list, iter, pd.DataFrame, datasets.Dataset.from_list, lambda rows: pd.DataFrame(rows).to_dict("list")],
+    [
+        list,
+        iter,
+        pa.Table.from_pylist,
+        pd.DataFrame,
+        datasets.Dataset.from_list,
+        lambda rows: pd.DataFrame(rows).to_dict("list"),
+    ],
 )
 def test_records_in_python_read_like_a_file(make):
     assert [(*each.texts, each.label) for each in read_examples("classify", make(RECORDS))] == ROWS
