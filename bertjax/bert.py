@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -110,8 +110,8 @@ class Bert:
             "max_len": chosen.max_len or self.task.max_len,
             "abstains": chosen.abstain or self.task.abstains,
         }
-        found = self._run(task_for(self.task, self.tokenizer, **changes), data, chosen)
-        return ({k: v for k, v in each.items() if chosen.all_scores or k != "scores"} for each in found)
+        task = replace(task_for(self.task, self.tokenizer, **changes), all_scores=chosen.all_scores)
+        return self._run(task, data, chosen)
 
     def embed(self, data: Any, **settings: Any) -> np.ndarray | list[np.ndarray]:
         """[texts, width] or, with `pooling="tokens"`, a [tokens, width] array for each text.

@@ -47,12 +47,20 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def _taken(path: Path) -> str:
+    return f"{path} already exists, and bertjax overwrites nothing. Choose another --out."
+
+
+def _draft_in(folder: Path) -> Path:
+    return folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+
+
 def require_unused(folder: Path, allowed: Sequence[str] = ()) -> None:
     if folder.exists():
         require(
             folder.is_dir()
             and all(each.name.startswith(_PARTIAL) or each.name in allowed for each in folder.iterdir()),
-            f"{folder} already exists, and bertjax overwrites nothing. Choose another --out.",
+            _taken(folder),
         )
 
 
@@ -62,7 +70,7 @@ def new_folder(folder: Path, manifest: str, allowed: Sequence[str] = ()) -> Iter
     require_unused(folder, allowed)
     existed = folder.exists()
     # Inside the folder, not beside it: the folder may be a mount point or the only writable place.
-    staging = folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+    staging = _draft_in(folder)
     staging.mkdir(parents=True)
     try:
         yield staging
@@ -78,14 +86,13 @@ def new_folder(folder: Path, manifest: str, allowed: Sequence[str] = ()) -> Iter
 @contextmanager
 def new_file(path: Path) -> Iterator[IO[bytes]]:
     """A file that gets its name only once it is whole."""
-    refusal = f"{path} already exists, and bertjax overwrites nothing. Choose another --out."
-    require(not path.exists(), refusal)
+    require(not path.exists(), _taken(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.parent / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+    draft = _draft_in(path.parent)
     try:
         with draft.open("wb") as file:
             yield file
-        require(not path.exists(), refusal)
+        require(not path.exists(), _taken(path))
         draft.rename(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from numbers import Number
@@ -95,10 +96,8 @@ def hold_out(
     groups: dict[str, list[Example]] = {}
     for example in examples:
         groups.setdefault(subject(example), []).append(example)
-    left: dict[Hashable, int] = {}
     labels = {name: {label for each in group for label in needs(each)} for name, group in groups.items()}
-    for label in (label for each in labels.values() for label in each):
-        left[label] = left.get(label, 0) + 1
+    left = Counter(label for each in labels.values() for label in each)
     held: set[str] = set()
     room = min(math.ceil(DEV_SHARE * len(examples)), MAX_DEV_EXAMPLES)
     for name in sorted(groups, key=lambda each: hashlib.sha256(each.encode()).digest()):
@@ -107,7 +106,7 @@ def hold_out(
         if 2 * len(groups[name]) <= len(examples) and all(left[label] > 1 for label in labels[name]):
             held.add(name)
             room -= len(groups[name])
-            left |= {label: left[label] - 1 for label in labels[name]}
+            left.subtract(labels[name])
     require(held, f"the {len(examples)} training examples are too few to hold some out. Give --dev.")
     return (
         [each for each in examples if subject(each) not in held],

@@ -42,6 +42,8 @@ class TextTask(ABC):
 
     config: TaskConfig
     tokenizer: Tokenizer = field(hash=False)
+    all_scores: bool = field(default=False, kw_only=True)
+    """Whether a prediction lists the score of every class or choice."""
 
     head: ClassVar[str] = "sequence"
     usual_header: ClassVar[tuple[str, ...]] = ()

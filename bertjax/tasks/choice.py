@@ -112,7 +112,8 @@ class Choice(LabelledTask):
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         scores = softmax(outputs[0][:, 0])
-        return {"label": int(scores.argmax()), "score": float(scores.max()), "scores": scores.tolist()}
+        listed = {"scores": scores.tolist()} if self.all_scores else {}
+        return {"label": int(scores.argmax()), "score": float(scores.max()), **listed}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         right = [each.label == guess["label"] for each, guess in zip(examples, predictions, strict=True)]

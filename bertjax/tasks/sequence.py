@@ -114,13 +114,10 @@ class Classification(SequenceTask):
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         logits, labels = outputs[0][0], self.config.labels
-        scores = (np.exp(-np.logaddexp(0, -logits)) if self.config.multi_label else softmax(logits)).tolist()
+        scores = np.exp(-np.logaddexp(0, -logits)) if self.config.multi_label else softmax(logits)
         best = logits.argmax()
-        return {
-            "label": labels[best],
-            "score": scores[best],
-            "scores": dict(zip(labels, scores, strict=True)),
-        }
+        listed = {"scores": dict(zip(labels, scores.tolist(), strict=True))} if self.all_scores else {}
+        return {"label": labels[best], "score": float(scores[best]), **listed}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         guesses = [self.numbering.get(each["label"]) for each in predictions]

@@ -182,9 +182,8 @@ def _locate(example: Example) -> tuple[int, int]:
     text = text.strip()
     if hint is None or not passage.startswith(text, hint):
         # Without a hint, a whole word comes before part of one.
-        whole_word = rf"(?<!\w){re.escape(text)}(?!\w)" if hint is None else "(?!)"
-        starts = [each.start() for each in re.finditer(whole_word, passage)]
-        starts = starts or [each.start() for each in re.finditer(re.escape(text), passage)]
+        words = list(re.finditer(rf"(?<!\w){re.escape(text)}(?!\w)", passage)) if hint is None else []
+        starts = [each.start() for each in words or re.finditer(re.escape(text), passage)]
         if not starts:
             raise UsageError(f'{example.place}: the answer "{text[:60]}" is not in its passage.')
         wanted = hint or 0

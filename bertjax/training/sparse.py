@@ -5,6 +5,7 @@ model, updating the whole vocabulary's embeddings would take half of each fine-t
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import jax
 import numpy as np
@@ -30,11 +31,12 @@ class UsedRows:
     def widen(self, weights: Weights, steps: int) -> Weights:
         """Whole again, as after that many steps."""
         trained, config = weights[self.name], self.config
-        rates = np.asarray(_rates(config), float)[:steps] * (not self.name.startswith(config.frozen))
+        rates = self._rates[:steps] * (not self.name.startswith(config.frozen))
         table = np.asarray(self.initial) * np.float32(np.prod(1 - rates * config.weight_decay))
         table[self.rows] = trained
         return weights | {self.name: jax.device_put(table, trained.sharding)}
 
-
-def _rates(config: OptimizerConfig) -> Array:
-    return jax.jit(learning_rate(config))(np.arange(config.steps))
+    @cached_property
+    def _rates(self) -> np.ndarray:
+        """The learning rate at each step."""
+        return np.asarray(jax.jit(learning_rate(self.config))(np.arange(self.config.steps)), float)
