@@ -9,6 +9,7 @@ __version__ = "0.1.0.dev0"
 _HOMES = {
     "prepare": "workflows.preparation",
     "pretrain": "workflows.pretraining",
+    "plan": "workflows.planning",
     "finetune": "workflows.finetuning",
     "predict": "workflows.prediction",
     "embed": "workflows.prediction",

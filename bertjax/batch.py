@@ -35,3 +35,11 @@ class Batch(NamedTuple):
     inputs: Inputs
     targets: dict[str, Targets]
     """By the name of the head that they train."""
+
+    def only(self, rows: np.ndarray) -> "Batch":
+        def take(arrays: tuple[ArrayLike, ...]) -> list[np.ndarray]:
+            return [np.asarray(each)[rows] for each in arrays]
+
+        return Batch(
+            Inputs(*take(self.inputs)), {head: Targets(*take(each)) for head, each in self.targets.items()}
+        )

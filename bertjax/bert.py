@@ -135,7 +135,7 @@ class Bert:
     def _run(
         self, task: TextTask, data: Any, chosen: PredictSettings | EmbedSettings
     ) -> Iterator[Prediction]:
-        if isinstance(data, str) and not (os.path.exists(data) or re.search(r"\.\w+$|\*|^\w+://", data)):
+        if isinstance(data, str) and not (os.path.exists(data) or re.search(r"\.\w+$|\*|^\w+://|^~/", data)):
             raise UsageError(f"there is no file {data!r:.60}. In Python, give even one text in a list.")
         kind = self.network, task, chosen.precision, chosen.batch_size
         if kind not in self._predictors:

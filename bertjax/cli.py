@@ -2,8 +2,10 @@
 
 import gc
 import json as json_module
+import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -13,10 +15,12 @@ import tyro
 import bertjax as bj
 from bertjax.config import TaskName
 from bertjax.errors import UsageError
+from bertjax.messages import log
 from bertjax.settings import (
     EmbedSettings,
     EvaluateSettings,
     FinetuneSettings,
+    PlanSettings,
     PredictSettings,
     PrepareSettings,
     PretrainSettings,
@@ -37,7 +41,8 @@ def _show(result: dict[str, Any], json: bool) -> None:
     if json:
         print(json_module.dumps(result))
         return
-    for name, value in result.items():
+    # The hosts after the first have been quietened.
+    for name, value in result.items() if log.isEnabledFor(logging.INFO) else ():
         if isinstance(value, int | float):
             print(
                 f"{name}: {value:,.4f}"
@@ -86,6 +91,28 @@ def pretrain(
         init: Start from this model's weights: a run folder, a Hugging Face folder or a Hub name.
     """
     _show(bj.pretrain(corpus, out=out, init=init, **asdict(settings)).summary, json)
+
+
+def plan(
+    corpus: Annotated[tuple[str, ...], tyro.conf.arg(metavar="CORPUS")] = (),
+    /,
+    *,
+    out: str | None = None,
+    init: str | None = None,
+    settings: Annotated[PlanSettings, _FLAT],
+    json: Json = False,
+) -> None:
+    """Estimate the memory, time and cost of pretrain with the same flags.
+
+    Args:
+        corpus: What prepare made. Only the size of its vocabulary is read.
+        out: Not used. It is here so that a pretrain command needs no other change.
+        init: The model whose weights the run starts from.
+    """
+    from bertjax.workflows.planning import describe
+
+    result = bj.plan(corpus, out=out, init=init, **asdict(settings))
+    print(json_module.dumps(result) if json else describe(result))
 
 
 def finetune(
@@ -186,6 +213,14 @@ def export(model: Model, /, *, out: str, json: Json = False) -> None:
         _show({"out": out, "parameters": bert.parameters}, json)
 
 
+def _leave_soon(status: int) -> None:
+    """On its way out, JAX waits minutes for the other hosts. They may be waiting for this one to compute."""
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        timer = threading.Timer(10, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if list(arguments) == ["--version"]:
@@ -193,7 +228,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     # By default Python walks all of JAX's objects again and again while examples are read.
     gc.set_threshold(100_000)
-    commands = prepare, pretrain, finetune, evaluate, predict, embed, fill_mask, export
+    commands = prepare, pretrain, plan, finetune, evaluate, predict, embed, fill_mask, export
     try:
         tyro.extras.subcommand_cli_from_dict(
             {each.__name__.replace("_", "-"): each for each in commands},
@@ -207,7 +242,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(141)
     except (UsageError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        _leave_soon(2)
         sys.exit(2)
     except KeyboardInterrupt:
-        print("Interrupted. A training command resumes from its last checkpoint.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
+        _leave_soon(130)
         sys.exit(130)
+    except Exception:
+        _leave_soon(1)
+        raise

@@ -12,6 +12,7 @@ Size = Literal["tiny", "mini", "small", "medium", "base", "large"]
 Objective = Literal["mlm+nsp", "mlm", "ltr"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Glue = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
+OptimizerName = Literal["adamw", "lamb"]
 TaskName = Literal["classify", "regress", "choice", "squad", "ner", Glue]
 
 MIN_SEQ_LEN = 8
@@ -148,6 +149,7 @@ class RowConfig(Settings):
 class OptimizerConfig(Settings):
     """The defaults are the paper's."""
 
+    optimizer: OptimizerName = "adamw"
     steps: int = 1_000_000
     lr: float = 1e-4
     warmup_steps: int = 10_000
@@ -173,6 +175,11 @@ class Cadence(Settings):
     log_every: int
     eval_every: int
     save_every: int
+    save_minutes: float
+    """The longest time between checkpoints."""
+    keep: int
+    """Checkpoints."""
+    profile: bool
 
 
 @dataclass(frozen=True)

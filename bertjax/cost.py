@@ -1,13 +1,39 @@
-"""Parameters, arithmetic and memory, from a model's shape alone."""
+"""Parameters, arithmetic, memory and time, from a model's shape alone, and the way to divide a step."""
+
+import math
+import os
+from dataclasses import dataclass, replace
 
 from bertjax.config import ModelConfig
+from bertjax.errors import require
+from bertjax.hardware import Hardware
+from bertjax.settings import RunSettings
+
+USABLE = 0.85
+"""The share of a device's memory that an estimate may take."""
+LINK_BYTES_PER_SECOND = 100e9
+_CPU_CORE_FLOPS = 200e9
+"""A guess at one core's peak in bfloat16, for want of a maker's figure."""
+_CPU_PASS_BYTES = 2**29
+"""On a CPU, a pass that is larger than this and than the weights only costs memory."""
+_UNROLLED_LAYERS = 12
+
+
+def _layer_parameters(model: ModelConfig) -> int:
+    width = model.width
+    return 4 * width * (width + 1) + 2 * width * model.ffn_width + model.ffn_width + 5 * width
 
 
 def encoder_parameters(model: ModelConfig) -> int:
     width = model.width
     embeddings = (model.vocab_size + model.max_positions + model.type_vocab_size + 2) * width
-    layer = 4 * width * (width + 1) + 2 * width * model.ffn_width + model.ffn_width + 5 * width
-    return embeddings + model.layers * layer + model.pooler * width * (width + 1)
+    return embeddings + model.layers * _layer_parameters(model) + model.pooler * width * (width + 1)
+
+
+def pretraining_parameters(model: ModelConfig) -> int:
+    """With the masked-word head and, if it has a pooler, the next-sentence head."""
+    words = model.width * (model.width + 3) + model.vocab_size
+    return encoder_parameters(model) + words + model.pooler * 2 * (model.width + 1)
 
 
 def training_flops(model: ModelConfig, length: int, predicted: int, last_layer: int) -> int:
@@ -22,12 +48,144 @@ def training_flops(model: ModelConfig, length: int, predicted: int, last_layer: 
     return 6 * ((model.layers - 1) * layer(length) + layer(last_layer) + head)
 
 
-def state_bytes(model: ModelConfig) -> int:
-    """Weights, gradients and Adam's two moments."""
-    return 16 * encoder_parameters(model)
+@dataclass(frozen=True)
+class Work:
+    """One training step."""
+
+    model: ModelConfig
+    rows: int
+    length: int
+    predicted: int
+    """Columns of a row with vocabulary logits."""
+    read: int
+    """Columns of a row that the heads read."""
+
+    @property
+    def row_flops(self) -> int:
+        return training_flops(self.model, self.length, self.predicted, self.read)
 
 
-def row_bytes(model: ModelConfig, length: int, predicted: int) -> int:
-    """A generous estimate of what the backward pass keeps for one row."""
-    layer = 10 * model.width + 3 * model.ffn_width + 3 * model.heads * length
-    return 4 * (model.layers * length * layer + 3 * predicted * model.vocab_size)
+@dataclass(frozen=True)
+class Execution:
+    """One way to do that work."""
+
+    work: Work
+    hardware: Hardware
+    bfloat16: bool
+    fused: bool
+    fsdp: int = 1
+    passes: int = 1
+    remat: bool = False
+
+    @property
+    def scan(self) -> bool:
+        """A loop compiles far sooner than its layers written out, and runs a little slower."""
+        return self.work.model.layers > _UNROLLED_LAYERS
+
+    @property
+    def device_rows(self) -> int:
+        return -(-self.work.rows // self.hardware.devices)
+
+    @property
+    def pass_rows(self) -> int:
+        return -(-self.device_rows // self.passes)
+
+    @property
+    def state_bytes(self) -> int:
+        """Weights and Adam's two moments, on each device."""
+        return 12 * encoder_parameters(self.work.model) // self.fsdp
+
+    @property
+    def bytes_per_device(self) -> int:
+        return self.state_bytes + self._scratch_bytes(self.pass_rows)
+
+    @property
+    def fits(self) -> bool:
+        return self.bytes_per_device <= USABLE * self.hardware.memory
+
+    def _scratch_bytes(self, rows: int) -> int:
+        model, length = self.work.model, self.work.length
+        layer = 10 * model.width + 3 * model.ffn_width + 3 * model.heads * length
+        return self.state_bytes // 3 + rows * 4 * (
+            model.layers * length * layer + 3 * self.work.predicted * model.vocab_size
+        )
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of one device, in this precision. A TPU makes a float32 product from six in bfloat16."""
+        hardware = self.hardware
+        if hardware.platform == "cpu":
+            fast = self.bfloat16 and hardware.bfloat16
+            return _CPU_CORE_FLOPS * (os.cpu_count() or 1) / hardware.devices / (1 if fast else 2)
+        slowdown = 1 if self.bfloat16 or not hardware.bfloat16 else 6 if hardware.platform == "tpu" else 15
+        return hardware.peak_flops and hardware.peak_flops / slowdown
+
+    @property
+    def mfu_per_token(self) -> float | None:
+        """The share of the makers' peak that one token a second uses. Recomputation does not count."""
+        peak = self.hardware.peak_flops
+        return peak and self.work.row_flops / self.work.length / (peak * self.hardware.devices)
+
+    def __str__(self) -> str:
+        features = {
+            "bfloat16" if self.bfloat16 else "float32": True,
+            "fused attention": self.fused,
+            f"FSDP over {self.fsdp}": self.fsdp > 1,
+            f"{self.passes} passes a step": self.passes > 1,
+            "rematerialised": self.remat,
+        }
+        return ", ".join(name for name, present in features.items() if present)
+
+    def seconds(self, utilisation: float) -> float | None:
+        """Its arithmetic, empty rows and recomputation included, and then its exchange of gradients."""
+        if not self.peak_flops:
+            return None
+        flops = self.passes * self.pass_rows * self.work.row_flops * (4 / 3 if self.remat else 1)
+        exchanges = 0 if self.hardware.devices == 1 else self.passes if self.fsdp > 1 else 1
+        # Each of a weight's four bytes is sent twice.
+        sent = exchanges * 8 * encoder_parameters(self.work.model)
+        return flops / (self.peak_flops * utilisation) + sent / LINK_BYTES_PER_SECOND
+
+
+def choose(work: Work, hardware: Hardware, settings: RunSettings) -> Execution:
+    """The fastest way that fits, as far as the settings leave it open. If none does, the smallest."""
+    bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and hardware.bfloat16)
+    fusable = hardware.platform != "cpu" and hardware.bfloat16 and not work.model.attention_dropout
+    way = Execution(work, hardware, bfloat16, fused=fusable and bfloat16 and settings.attention == "auto")
+    way = replace(way, fsdp=_fsdp(way, settings.fsdp))
+
+    most = way.device_rows
+    stated = settings.accumulate and min(settings.accumulate, most)
+    smallest = replace(way, passes=stated or most)
+    way = replace(way, remat=settings.remat == "on" or (settings.remat == "auto" and not smallest.fits))
+    if stated:
+        return replace(way, passes=stated)
+    fewest = next((n for n in _pass_counts(most) if _suits(replace(way, passes=n))), most)
+    # A few more are better if they divide the rows evenly.
+    return replace(way, passes=next((n for n in range(fewest, 2 * fewest) if most % n == 0), fewest))
+
+
+def _fsdp(way: Execution, stated: int | None) -> int:
+    """Whole copies need no gathering, so the state is divided only to leave most of the memory for rows."""
+    devices = way.hardware.devices
+    options = [n for n in range(1, devices + 1) if devices % n == 0]
+    require(
+        stated is None or stated in options,
+        f"fsdp {stated} does not divide the {devices} device{'s' * (devices > 1)}.",
+    )
+    # A matrix is divided only if one of its sides is a multiple.
+    useful = [n for n in options if way.work.model.width % n == 0]
+    return stated or next((n for n in useful if way.state_bytes / n <= way.hardware.memory / 8), useful[-1])
+
+
+def _pass_counts(rows: int) -> list[int]:
+    """Those that give passes of different sizes."""
+    small = range(1, math.isqrt(rows) + 2)
+    return sorted({min(n, rows) for n in small} | {-(-rows // n) for n in small})
+
+
+def _suits(way: Execution) -> bool:
+    if way.hardware.platform != "cpu":
+        return way.fits
+    for_rows = way._scratch_bytes(way.pass_rows) - way._scratch_bytes(0)
+    return way.fits and for_rows <= max(_CPU_PASS_BYTES, way.state_bytes)

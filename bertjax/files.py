@@ -3,9 +3,11 @@
 import json
 import os
 import re
-import uuid
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.util import find_spec
 from typing import IO, Any
 
 from etils.epath import Path
@@ -14,11 +16,23 @@ from bertjax.errors import UsageError, require
 
 PathLike = str | os.PathLike[str]
 _PARTIAL = ".partial-"
+_MOVING = f"{_PARTIAL}moving"
 
 
 def as_path(path: PathLike) -> Path:
     require(isinstance(path, str | os.PathLike) and os.fspath(path), f"expected a path, not {path!r}.")
+    if os.fspath(path).startswith("gs://"):
+        _set_up_buckets()
     return Path(os.path.expanduser(path))
+
+
+@cache
+def _set_up_buckets() -> None:
+    require(find_spec("gcsfs"), "gs:// needs gcsfs. In bertjax's folder, run: pip install '.[gcs]'")
+    from fsspec.config import conf
+
+    # Other hosts and orbax's own client write there too, so a remembered listing would be out of date.
+    conf.setdefault("gs", {})["use_listings_cache"] = False
 
 
 def is_local(path: Path) -> bool:
@@ -51,51 +65,66 @@ def _taken(path: Path) -> str:
     return f"{path} already exists, and bertjax overwrites nothing. Choose another --out."
 
 
-def _draft_in(folder: Path) -> Path:
-    return folder / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+@contextmanager
+def _drafts_for(folder: Path) -> Iterator[Path]:
+    """A local place for unfinished files, since a bucket can neither append nor memory-map."""
+    if is_local(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    # Inside the folder, not beside it: the folder may be a mount point or the only writable place.
+    with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder if is_local(folder) else None) as drafts:
+        yield Path(drafts)
+
+
+def _publish(draft: Path, path: Path) -> None:
+    if is_local(path):
+        draft.replace(path)
+    else:
+        draft.copy(path, overwrite=True)
+
+
+def _half_moved(folder: Path) -> list[str]:
+    """The files that a killed `new_folder` was moving into place, unless it had moved the last."""
+    names = (folder / _MOVING).read_text().splitlines() if (folder / _MOVING).exists() else []
+    return [] if names and (folder / names[-1]).exists() else names
 
 
 def require_unused(folder: Path, allowed: Sequence[str] = ()) -> None:
     if folder.exists():
-        require(
-            folder.is_dir()
-            and all(each.name.startswith(_PARTIAL) or each.name in allowed for each in folder.iterdir()),
-            _taken(folder),
-        )
+        require(folder.is_dir(), _taken(folder))
+        # A bucket may list the folder itself, with no name.
+        others = {each.name for each in folder.iterdir() if each != folder} - {*allowed, *_half_moved(folder)}
+        require(all(each.startswith(_PARTIAL) for each in others), _taken(folder))
 
 
 @contextmanager
 def new_folder(folder: Path, manifest: str, allowed: Sequence[str] = ()) -> Iterator[Path]:
-    """A place to write files. They move to `folder` when all are done, `manifest` last."""
+    """A local place to write files. They move to `folder` when all are done, `manifest` last."""
     require_unused(folder, allowed)
     existed = folder.exists()
-    # Inside the folder, not beside it: the folder may be a mount point or the only writable place.
-    staging = _draft_in(folder)
-    staging.mkdir(parents=True)
     try:
-        yield staging
-        require_unused(folder, allowed)
-        for each in sorted(staging.iterdir(), key=lambda each: each.name == manifest):
-            each.rename(folder / each.name)
+        with _drafts_for(folder) as drafts:
+            yield drafts
+            require_unused(folder, allowed)
+            names = sorted((each.name for each in drafts.iterdir()), key=manifest.__eq__)
+            (drafts / _MOVING).write_text("\n".join(names))
+            for name in _MOVING, *names:
+                _publish(drafts / name, folder / name)
+            (folder / _MOVING).unlink()
     finally:
-        staging.rmtree(missing_ok=True)
-        if not existed and is_local(folder) and not any(folder.iterdir()):
-            folder.rmdir()
+        if not existed and is_local(folder):
+            with suppress(OSError):  # Unless it is empty.
+                os.rmdir(folder)
 
 
 @contextmanager
 def new_file(path: Path) -> Iterator[IO[bytes]]:
     """A file that gets its name only once it is whole."""
     require(not path.exists(), _taken(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_in(path.parent)
-    try:
-        with draft.open("wb") as file:
+    with _drafts_for(path.parent) as drafts:
+        with (drafts / path.name).open("wb") as file:
             yield file
         require(not path.exists(), _taken(path))
-        draft.rename(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        _publish(drafts / path.name, path)
 
 
 def cache_folder() -> Path:

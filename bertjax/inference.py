@@ -18,7 +18,7 @@ from bertjax.messages import log
 from bertjax.model.heads import Network, with_precision
 from bertjax.tasks.base import Encoded, LabelledTask, Prediction, TextTask
 from bertjax.training.loop import prefetched
-from bertjax.training.sharding import Layout, all_devices
+from bertjax.training.sharding import Layout
 from bertjax.weights import Weights, variables_of, with_weights
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384
@@ -54,7 +54,7 @@ class Predictor:
     def __init__(self, network: Network, task: TextTask, precision: Precision, rows: int | None) -> None:
         self._network = with_precision(network, runtime.matmul_type(precision))
         self._variables = variables_of(network)
-        self._layout, self._rows, self.task = Layout(all_devices()), rows, task
+        self._layout, self._rows, self.task = Layout.of_this_host(), rows, task
         per_device = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
         self._tokens = per_device * self._layout.mesh.size
         self._forward = jax.jit(partial(_forward, self._network, task))
@@ -62,7 +62,7 @@ class Predictor:
     def predict(self, examples: Iterable[Example], weights: Weights | None = None) -> Iterator[Prediction]:
         weights = weights or {name: each.get_value() for name, each in self._variables.items()}
         if self._layout.mesh.size > 1:
-            weights = self._layout.replicate(weights)
+            weights = self._layout.place(weights)
         count = cut = 0
 
         def prepare(chunk: list[Example]) -> tuple[list[Example], list[Encoded]]:
@@ -87,7 +87,9 @@ class Predictor:
         with runtime.reusing_memory() if len(placements) > 1 else nullcontext():
             for placement in placements:
                 inputs, targets = lay_out(units, placement)
-                batch = self._layout.shard(Batch(inputs, {self.task.head: targets}))
+                batch = self._layout.shard(
+                    placement.shape.rows, Batch(inputs, {self.task.head: targets}).only
+                )
                 running.append((placement, self._forward(weights, batch)))
         for placement, outputs in running:
             found |= collect(units, placement, np.asarray(outputs))
@@ -96,6 +98,6 @@ class Predictor:
         return [found[number] for number in range(len(units))]
 
 
-def _forward(network: Network, task: TextTask, weights: Weights, passes: Batch) -> jax.Array:
-    inputs, targets = jax.tree.map(lambda each: each[0], passes)
-    return task.forward(with_weights(network, weights), inputs, targets[task.head].positions)
+def _forward(network: Network, task: TextTask, weights: Weights, batch: Batch) -> jax.Array:
+    columns = jax.numpy.asarray(batch.targets[task.head].positions)
+    return task.forward(with_weights(network, weights), batch.inputs, columns)

@@ -31,6 +31,15 @@ def model_config(size: str = "tiny", **changes: Any) -> ModelConfig:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """Steps whose batches have one shape."""
+
+    steps: range
+    rows: RowConfig
+    batch_size: int
+
+
+@dataclass(frozen=True)
 class Recipe:
     """All the settings that decide a pretraining run's mathematics, with no default left open."""
 
@@ -38,6 +47,20 @@ class Recipe:
     rows: RowConfig
     optimizer: OptimizerConfig
     batch_size: int
+    phase2_seq_len: int | None = None
+    phase2_steps: int | None = None
+    phase2_batch_size: int | None = None
+
+    @property
+    def phases(self) -> list[Phase]:
+        steps = range(self.optimizer.steps)
+        if not (self.phase2_seq_len and self.phase2_steps and self.phase2_batch_size):
+            return [Phase(steps, self.rows, self.batch_size)]
+        longer = replace(self.rows, seq_len=self.phase2_seq_len)
+        return [
+            Phase(steps[: -self.phase2_steps], self.rows, self.batch_size),
+            Phase(steps[-self.phase2_steps :], longer, self.phase2_batch_size),
+        ]
 
 
 def make_recipe(settings: PretrainSettings, objective: Objective, start: ModelConfig | None) -> Recipe:
@@ -45,11 +68,15 @@ def make_recipe(settings: PretrainSettings, objective: Objective, start: ModelCo
     model = _model(settings, objective, start)
     rows = RowConfig.given(_stated(settings, RowConfig) | {"objective": objective})
     steps = settings.steps
-    defaults = {"lr": _peak_rate(model.width, steps, bool(start)), "warmup_steps": min(steps // 10, 10_000)}
+    rate = _peak_rate(settings.optimizer, model.width, steps, bool(start))
+    defaults = {"lr": rate, "warmup_steps": min(steps // 10, 10_000)}
     optimizer = OptimizerConfig.given(defaults | _stated(settings, OptimizerConfig))
     # A short run gains more from many small steps than from the paper's 256 rows.
     batch_size = settings.batch_size or 32 * 2 ** sum(steps > each for each in (20_000, 50_000, 100_000))
-    return Recipe(model, rows, optimizer, batch_size)
+    if settings.phase2_seq_len is None:
+        return Recipe(model, rows, optimizer, batch_size)
+    second = settings.phase2_steps or max(steps // 10, 1), settings.phase2_batch_size or batch_size
+    return Recipe(model, rows, optimizer, batch_size, settings.phase2_seq_len, *second)
 
 
 @dataclass(frozen=True)
@@ -87,7 +114,9 @@ def finetune_optimizer(settings: FinetuneSettings, model: ModelConfig, steps: in
 
 def finetune_cadence(settings: FinetuneSettings, steps_per_epoch: int) -> Cadence:
     log_every = settings.log_every or _log_every(steps_per_epoch * settings.epochs)
-    return Cadence(log_every, eval_every=steps_per_epoch, save_every=settings.save_every)
+    return Cadence(
+        log_every, steps_per_epoch, settings.save_every, settings.save_minutes, 2, settings.profile
+    )
 
 
 def make_cadence(settings: PretrainSettings) -> Cadence:
@@ -95,7 +124,10 @@ def make_cadence(settings: PretrainSettings) -> Cadence:
     return Cadence(
         log_every=settings.log_every or _log_every(steps),
         eval_every=settings.eval_every or _clip(steps // 10, 500, 10_000),
-        save_every=settings.save_every or _clip(steps // 10, 100, 1000),
+        save_every=settings.save_every or _clip(steps // 10, 100, 10_000),
+        save_minutes=settings.save_minutes,
+        keep=settings.keep,
+        profile=settings.profile,
     )
 
 
@@ -119,10 +151,13 @@ def _stated(settings: PretrainSettings | FinetuneSettings, config: type) -> dict
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _peak_rate(width: int, steps: int, pretrained: bool) -> float:
+def _peak_rate(optimizer: str, width: int, steps: int, pretrained: bool) -> float:
     """The paper's 1e-4 for base over a million steps; more for narrower models and shorter runs."""
     short_run = min(max(1_000_000 / steps, 1) ** 0.1, 5 / 3)
     rate = min(max(1e-4 * 768 / width * short_run, 1e-4), 2e-3)
+    if optimizer == "lamb":
+        # You et al. give 6.25e-4 for a million steps, and double it for a quarter as many larger ones.
+        rate = min(0.625 / steps**0.5, 1e-2)
     # The full rate would undo much of what pretrained weights know.
     return float(f"{rate * (0.3 if pretrained else 1):.2g}")
 
@@ -134,8 +169,9 @@ def _model(settings: PretrainSettings, objective: Objective, start: ModelConfig 
     }
     if settings.dropout is not None:
         changes.setdefault("attention_dropout", settings.dropout)
+    longest = max(settings.seq_len, settings.phase2_seq_len or 0)
     if start is None:
-        return model_config(settings.size or "tiny", max_positions=max(512, settings.seq_len), **changes)
+        return model_config(settings.size or "tiny", max_positions=max(512, longest), **changes)
 
     asked = model_config(settings.size, **changes) if settings.size else replace(start, **changes)
     for name in _SHAPE:
@@ -145,8 +181,8 @@ def _model(settings: PretrainSettings, objective: Objective, start: ModelConfig 
             "Its shape cannot change: leave out --size and the shape's flags.",
         )
     require(
-        settings.seq_len <= start.max_positions,
-        f"seq_len {settings.seq_len} is more than the {start.max_positions} positions of the --init model.",
+        longest <= start.max_positions,
+        f"seq_len {longest} is more than the {start.max_positions} positions of the --init model.",
     )
     require(
         objective != "mlm+nsp" or start.type_vocab_size > 1,

@@ -1,27 +1,35 @@
 """A run's folder: everything needed to use it or resume it. docs/formats.md describes the files."""
 
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from etils.epath import Path
+from filelock import FileLock, Timeout
 
+from bertjax import hosts
 from bertjax.config import ModelConfig, RowConfig, TaskConfig
-from bertjax.errors import require
-from bertjax.files import new_folder, read_manifest, require_unused, write_json
+from bertjax.errors import UsageError, require
+from bertjax.files import is_local, new_folder, read_manifest, require_unused, write_json
 from bertjax.messages import log
 from bertjax.model.activations import sample_values
 from bertjax.model.heads import Network, abstract_network
 from bertjax.presets import FinetuneRecipe, Recipe
 from bertjax.tokenizer import Tokenizer
 from bertjax.training import checkpoint
-from bertjax.training.sharding import Layout, all_devices
+from bertjax.training.sharding import Layout
 from bertjax.weights import weights_of, with_weights
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 CORPUS = "corpus"
 """Where a run that was given raw text keeps it, prepared."""
+_LOCK = ".lock"
+_BESIDE = CORPUS, _LOCK
+"""What a folder may hold before it is a run."""
 _DATA = {
     "corpus": "another corpus",
     "train": "other --train data",
@@ -34,9 +42,38 @@ def is_run(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
-def require_usable(folder: Path) -> None:
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """For all hosts: a folder that is a run or can become one, and that no other command trains in."""
+    with ExitStack() as claim:
+        hosts.on_first(lambda: claim.enter_context(_lock(folder)))
+        yield
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """The system's own lock, which ends with its process. A bucket has none."""
     if not is_run(folder):
-        require_unused(folder, [CORPUS])
+        require_unused(folder, _BESIDE)
+    if not is_local(folder):
+        yield
+        return
+    existed, lock = folder.exists(), FileLock(folder / _LOCK, timeout=0, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"another command is training in {folder}. Stop it, or use another --out.") from None
+    except NotImplementedError:
+        log.warning("%s cannot be locked, so start no second command in it.", folder)
+    try:
+        yield
+    finally:
+        if not is_run(folder):
+            (folder / _LOCK).unlink(missing_ok=True)
+        lock.release()
+        if not existed:
+            with suppress(OSError):  # Unless it is empty.
+                os.rmdir(folder)
 
 
 def open_run(
@@ -46,20 +83,28 @@ def open_run(
     tokenizer: Tokenizer,
     **fingerprints: str | None,
 ) -> None:
-    """Creates the run, or checks that it is the one in `folder`, from the same data and initial weights."""
+    """Creates the run. Each host checks that it is its own, from the same data and initial weights."""
     described = asdict(recipe) | fingerprints
-    if not is_run(folder):
-        activation = sample_values(recipe.model.activation)
-        with new_folder(folder, MANIFEST, [CORPUS]) as staging:
+
+    def create() -> None:
+        if is_run(folder):
+            return
+        header = {
+            "format_version": FORMAT_VERSION,
+            "tokenizer": tokenizer.fingerprint,
+            "head_names": heads,
+            "activation_values": sample_values(recipe.model.activation),
+        }
+        with new_folder(folder, MANIFEST, _BESIDE) as staging:
             tokenizer.save(staging)
-            header = {
-                "format_version": FORMAT_VERSION,
-                "tokenizer": tokenizer.fingerprint,
-                "head_names": heads,
-                "activation_values": activation,
-            }
             write_json(staging / MANIFEST, header | described)
-        return
+
+    hosts.on_first(create)
+    hosts.together(lambda: _require_same(folder, described))
+
+
+def _require_same(folder: Path, described: dict[str, Any]) -> None:
+    require(is_run(folder), f"{folder} is not shared by all hosts. Use gs:// or a shared disk for --out.")
     manifest = _manifest(folder)
     tuned = "task" in manifest
     require(
@@ -115,11 +160,15 @@ def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
     require(step, f"{folder} has no checkpoint yet.")
     unfinished = step < steps
     task = TaskConfig(**manifest["task"]) if "task" in manifest else None
-    step, _ = checkpoint.best_of(folder) or (step, None)
+    network = abstract_network(ModelConfig(**manifest["model"]), manifest["head_names"])
+    like = Layout.of_this_host().abstract({"weights": weights_of(network)})
+    try:
+        step, _ = checkpoint.best_of(folder, step) or (step, None)
+        weights = checkpoint.restore(folder, step, like)["weights"]
+    except UsageError as error:
+        raise UsageError(f"{error} Its training command goes on from the checkpoint before.") from error
     if unfinished:
         log.warning("%s is unfinished: these are its weights after step %d of %d.", folder, step, steps)
-    network = abstract_network(ModelConfig(**manifest["model"]), manifest["head_names"])
-    weights = checkpoint.restore(
-        folder, step, "weights", weights_of(network), Layout(all_devices()).replicated
-    )
-    return with_weights(network, weights), tokenizer, task, RowConfig(**manifest.get("rows", {})).seq_len
+    in_phase2 = step > steps - (manifest.get("phase2_steps") or 0)
+    seq_len = manifest["phase2_seq_len"] if in_phase2 else RowConfig(**manifest.get("rows", {})).seq_len
+    return with_weights(network, weights), tokenizer, task, seq_len

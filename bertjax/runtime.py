@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +15,30 @@ from jax.typing import DTypeLike
 
 from bertjax.config import Precision
 from bertjax.files import cache_folder
+from bertjax.hardware import Hardware, peak_flops
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _reusing = threading.Lock()
 """Held by the outermost `reusing_memory`, since scoring runs within training."""
 
 
-def describe_devices() -> str:
-    first = jax.devices()[0]
-    return f"{jax.device_count()} x {'CPU' if first.platform == 'cpu' else first.device_kind}"
+def hardware() -> Hardware:
+    """The devices of all hosts, judging by this one's first."""
+    device = jax.local_devices()[0]
+    memory = (device.memory_stats() or {}).get("bytes_limit") or (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+    )
+    name = "CPU" if device.platform == "cpu" else device.device_kind
+    return Hardware(name, device.platform, memory, peak_flops(name), _has_bfloat16(), jax.device_count())
+
+
+def bytes_needed(compiled: jax.stages.Compiled) -> int:
+    """On each device, as XLA reports it."""
+    sizes: Any = compiled.memory_analysis()
+    if sizes is None:
+        return 0
+    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
 
 
 def matmul_type(precision: Precision) -> DTypeLike:
@@ -31,21 +47,12 @@ def matmul_type(precision: Precision) -> DTypeLike:
 
 
 def _has_bfloat16() -> bool:
-    device = jax.devices()[0]
+    device = jax.local_devices()[0]
     if device.platform == "cpu":
         features = Path("/proc/cpuinfo")
         return features.exists() and "avx512_bf16" in features.read_text()
     # NVIDIA GPUs before Ampere, such as Colab's T4, only emulate it.
     return not str(getattr(device, "compute_capability", "")).startswith(("5.", "6.", "7."))
-
-
-def device_memory() -> int:
-    """Bytes on each device."""
-    stats = jax.devices()[0].memory_stats() or {}
-    return (
-        stats.get("bytes_limit")
-        or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.device_count()
-    )
 
 
 def set_up() -> None:

@@ -1,6 +1,7 @@
 """What a user may say to each command. The command line's flags are derived from these fields."""
 
 import codecs
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,7 @@ from bertjax.config import (
     MIN_SEQ_LEN,
     Objective,
     OptimizerConfig,
+    OptimizerName,
     Precision,
     RowConfig,
     Settings,
@@ -47,9 +49,53 @@ class PrepareSettings(Settings):
 
 
 @dataclass(frozen=True)
-class PretrainSettings(Settings):
-    """What a user may say about a run. `presets` fills in whatever is None."""
+class RunSettings(Settings):
+    """How a run uses its machines. None of it changes the mathematics, so all may change on resuming."""
 
+    precision: Precision = "auto"
+    """Type of the matrix products in training. auto: bfloat16 where the hardware has it."""
+    attention: Literal["auto", "plain"] = "auto"
+    """auto: a fused kernel on a TPU or GPU, in bfloat16 and without attention dropout."""
+    fsdp: int | None = None
+    """Devices among which weights and optimizer state are divided. Default: 1, or as memory needs."""
+    accumulate: int | None = None
+    """Passes in which a step's rows go through the devices. Default: as many as memory needs."""
+    remat: Literal["auto", "on", "off"] = "auto"
+    """Recompute each layer in the backward pass, to save memory. auto: if one row would not fit."""
+
+    coordinator: str | None = None
+    """HOST:PORT of process 0. A TPU slice or Slurm needs none of these three flags."""
+    num_processes: int | None = None
+    """Processes that train together. 1 keeps a process out of its Slurm step or slice."""
+    process_id: int | None = None
+    """This process's number, from 0."""
+
+    save_minutes: float = 10.0
+    """Longest time between checkpoints."""
+    log_every: int | None = None
+    """Steps between lines of metrics. Default: a hundredth of the run, between 10 and 100."""
+    profile: bool = False
+    """Write a JAX trace of five steps to RUN/tensorboard."""
+
+    def _check(self) -> None:
+        super()._check()
+        self._within("fsdp accumulate num_processes log_every", 1)
+        require(self.save_minutes > 0, f"save_minutes must be above 0, not {self.save_minutes}.")
+        stated = [each is not None for each in (self.coordinator, self.num_processes, self.process_id)]
+        require(
+            all(stated) or not any(stated) or self.num_processes == 1,
+            "give --coordinator, --num-processes and --process-id together.",
+        )
+        self._within("process_id", 0, (self.num_processes or 1) - 1)
+        if self.coordinator is not None:
+            port = re.fullmatch(r"[^/\s]+:(\d{1,5})", self.coordinator)
+            require(
+                port and 0 < int(port[1]) < 2**16, f"coordinator must be HOST:PORT, not {self.coordinator!r}."
+            )
+
+
+@dataclass(frozen=True)
+class _Pretraining(Settings):
     size: Size | None = None
     """The model's shape. Default: tiny, or the shape of --init."""
     recipe: Literal["paper"] = "paper"
@@ -68,6 +114,13 @@ class PretrainSettings(Settings):
     """Peak learning rate. Default: by the model's shape and the run's length."""
     seed: int = 0
     """Decides initial weights, data order, masks and dropout."""
+
+    phase2_seq_len: int | None = None
+    """End the run on rows of this length, as the paper does with 512. Default: one phase."""
+    phase2_steps: int | None = None
+    """How many of --steps are in the second phase. Default: a tenth."""
+    phase2_batch_size: int | None = None
+    """Rows in a step of the second phase. Default: as --batch-size."""
 
     layers: int | None = None
     """Replaces the size's number of layers."""
@@ -89,6 +142,8 @@ class PretrainSettings(Settings):
     whole_word: bool = False
     """Mask all the pieces of a word together."""
 
+    optimizer: OptimizerName = OptimizerConfig.optimizer
+    """lamb suits batches of thousands of rows."""
     warmup_steps: int | None = None
     """Default: a tenth of the run, at most 10,000."""
     weight_decay: float = OptimizerConfig.weight_decay
@@ -98,25 +153,52 @@ class PretrainSettings(Settings):
     clip_norm: float = OptimizerConfig.clip_norm
     """Limit on the gradient's global norm. 0 turns clipping off."""
 
-    precision: Precision = "auto"
-    """Type of the matrix products. auto: bfloat16 where the hardware has it."""
-    accumulate: int | None = None
-    """Passes in which a step's rows go through the devices. Default: as many as memory needs."""
     save_every: int | None = None
-    """Steps between checkpoints. Default: a tenth of the run, between 100 and 1,000."""
+    """Steps between checkpoints. Default: a tenth of the run, between 100 and 10,000."""
+    keep: int = 3
+    """How many of the newest checkpoints to keep."""
     eval_every: int | None = None
     """Steps between held-out scores. Default: a tenth of the run, between 500 and 10,000."""
     eval_rows: int | None = None
     """Most held-out rows to score. Default: 1,024, and at the end up to a tenth of those trained on."""
-    log_every: int | None = None
-    """Steps between lines of metrics. Default: a hundredth of the run, between 10 and 100."""
 
     def _check(self) -> None:
-        self._within(
-            "steps accumulate save_every eval_every eval_rows log_every layers width heads ffn_width", 1
-        )
-        self._within("seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
+        self._within("steps save_every keep eval_every eval_rows layers width heads ffn_width", 1)
+        self._within("seq_len phase2_seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
         self._within("batch_size", 1, MAX_STEP_TOKENS // self.seq_len)
+        if self.phase2_seq_len is None:
+            stated = self.phase2_steps is not None or self.phase2_batch_size is not None
+            require(not stated, "a second phase needs --phase2-seq-len.")
+        else:
+            require(self.steps > 1, "two phases need at least 2 steps.")
+            self._within("phase2_steps", 1, self.steps - 1)
+            self._within(
+                "phase2_batch_size" if self.phase2_batch_size is not None else "batch_size",
+                1,
+                MAX_STEP_TOKENS // self.phase2_seq_len,
+            )
+
+
+@dataclass(frozen=True)
+class PretrainSettings(RunSettings, _Pretraining):
+    """What a user may say about a run. `presets` fills in whatever is None."""
+
+
+@dataclass(frozen=True)
+class PlanSettings(PretrainSettings):
+    accelerator: str | None = None
+    """A TPU slice (v5e-16, v4-32) or GPUs (h100, a100-80gb-8). Default: this machine."""
+    price: float | None = None
+    """What an hour of the whole slice costs."""
+    utilisation: float = 0.4
+    """Share of the devices' peak arithmetic that is assumed."""
+    vocab_size: int | None = None
+    """Default: that of the corpus or --init, or else 30,522."""
+
+    def _check(self) -> None:
+        super()._check()
+        self._within("price", 0)
+        self._within("utilisation", 0.001, 1)
 
 
 @dataclass(frozen=True)
@@ -147,7 +229,7 @@ class TableSettings(TextSettings):
 
 
 @dataclass(frozen=True)
-class FinetuneSettings(TableSettings):
+class _Finetuning(TableSettings):
     epochs: int = 3
     """Passes over the training data. The one that scores best on the dev data is kept."""
     lr: float | None = None
@@ -172,22 +254,21 @@ class FinetuneSettings(TableSettings):
     weight_decay: float = OptimizerConfig.weight_decay
     """Decoupled decay (AdamW), on all but biases and LayerNorm."""
 
-    precision: Precision = "auto"
-    """Type of the matrix products in training. auto: bfloat16 where the hardware has it."""
-    accumulate: int | None = None
-    """Passes in which a step's rows go through the devices. Default: as many as memory needs."""
     save_every: int = 1000
     """Steps between checkpoints, beside the one after each epoch."""
-    log_every: int | None = None
-    """Steps between lines of metrics. Default: a hundredth of the run, between 10 and 100."""
 
     def _check(self) -> None:
         super()._check()
-        self._within("stride accumulate save_every log_every", 1)
+        self._within("stride save_every", 1)
         self._within("epochs", 1, 10_000)
         self._within("batch_size", 1, 2**16)
         self._within("max_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
         self._within("seed", 0, 2**32 - 1)
+
+
+@dataclass(frozen=True)
+class FinetuneSettings(RunSettings, _Finetuning):
+    """What a user may say about fine-tuning."""
 
 
 @dataclass(frozen=True)

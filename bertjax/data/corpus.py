@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from etils.epath import Path
+from filelock import FileLock
 from jaxtyping import Int
 
 from bertjax.errors import require
@@ -44,13 +45,17 @@ def is_corpus(path: PathLike) -> bool:
     return (as_path(path) / MANIFEST).exists()
 
 
+def read_corpus_manifest(path: PathLike) -> dict[str, Any]:
+    require(is_corpus(path), f"{path} is not a prepared corpus: it has no {MANIFEST}.")
+    return read_manifest(as_path(path) / MANIFEST, FORMAT_VERSION)
+
+
 class Corpus:
     """What `prepare` makes: `train` and `valid` splits, their `tokenizer` and a `summary`."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = as_path(path)
-        require(is_corpus(path), f"{path} is not a prepared corpus: it has no {MANIFEST}.")
-        self.manifest = read_manifest(self.path / MANIFEST, FORMAT_VERSION)
+        self.manifest = read_corpus_manifest(path)
         self.fingerprint: str = self.manifest["fingerprint"]
         self.summary: dict[str, Any] = self.manifest["summary"]
         folder = self.path if is_local(self.path) else self._local_copy()
@@ -82,10 +87,13 @@ class Corpus:
 
     def _local_copy(self) -> Path:
         copy = cache_folder() / "corpora" / self.fingerprint
-        if not is_corpus(copy):
-            log.info("Copying %s to %s.", self.path, copy)
-            with new_folder(copy, MANIFEST) as staging:
-                for each in self.path.iterdir():
-                    if not each.is_dir():
-                        each.copy(staging / each.name)
+        # The processes of one machine share the copy.
+        with FileLock(f"{copy}.lock"):
+            if not is_corpus(copy):
+                log.info("Copying %s to %s.", self.path, copy)
+                copy.rmtree(missing_ok=True)
+                with new_folder(copy, MANIFEST) as staging:
+                    for each in self.path.iterdir():
+                        if not each.is_dir():
+                            each.copy(staging / each.name)
         return copy

@@ -24,7 +24,7 @@ class Noise(NamedTuple):
         return cls(hash32(hash32(hash32(seed, 1), step), rows))
 
 
-def site(noise: Noise | None, number: int) -> Noise | None:
+def site(noise: Noise | None, number: ArrayLike) -> Noise | None:
     """Independent noise for the `number`th place that needs some."""
     return None if noise is None else Noise(hash32(noise.keys, number + 1))
 

@@ -1,9 +1,10 @@
 """The BERT encoder (Devlin et al. 2019), over packed rows."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int
 
 from bertjax.batch import Inputs
@@ -12,7 +13,8 @@ from bertjax.errors import UsageError
 from bertjax.model.activations import Activation, get_activation
 from bertjax.model.attention import Attention
 from bertjax.model.dropout import Noise, dropout, site
-from bertjax.model.layers import Dense, LayerNorm, gather, initial_matrix
+from bertjax.model.kernels import Kernel
+from bertjax.model.layers import Dense, LayerNorm, all_columns, gather, initial_matrix
 
 
 class Embeddings(nnx.Module):
@@ -32,8 +34,15 @@ class Embeddings(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: ModelConfig, activation: Activation, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.attention = Attention(config, dtype, rngs)
+    def __init__(
+        self,
+        config: ModelConfig,
+        activation: Activation,
+        dtype: DTypeLike,
+        kernel: Kernel | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.attention = Attention(config, dtype, kernel, rngs)
         self.attention_norm = LayerNorm(config.width, config.norm_epsilon)
         self.up = Dense(config.width, config.ffn_width, dtype, rngs)
         self.down = Dense(config.ffn_width, config.width, dtype, rngs)
@@ -43,14 +52,15 @@ class Layer(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "rows queries width"],
         context: Float[Array, "rows length width"],
-        columns: Int[Array, "rows queries"],
+        columns: Int[Array, "rows queries"] | None,
         sequence_ids: Int[Array, "rows length"],
         noise: Noise | None,
     ) -> Float[Array, "rows queries width"]:
-        """`x` is `context` at `columns`."""
+        """The output at `columns`, or everywhere."""
+        x = context if columns is None else gather(context, columns)
         attended = self.attention(x, context, columns, sequence_ids, site(noise, 0))
+        columns = all_columns(sequence_ids) if columns is None else columns
         x = self.attention_norm(x + dropout(attended, self.rate, site(noise, 1), columns))
         transformed = self.down(self.activation(self.up(x)))
         return self.output_norm(x + dropout(transformed, self.rate, site(noise, 2), columns))
@@ -61,6 +71,9 @@ class Encoder(nnx.Module):
 
     `activation` takes any function in place of the one that `config` names. `dtype` is the type of the
     matrix products. Weights, norms and softmax are always float32.
+
+    The other options leave the result as it is. `kernel` is one of `KERNELS`, for fused attention. `remat`
+    recomputes each layer in the backward pass. `scan` compiles one layer for all but the last.
     """
 
     def __init__(
@@ -70,12 +83,19 @@ class Encoder(nnx.Module):
         rngs: nnx.Rngs,
         activation: Activation | None = None,
         dtype: DTypeLike = jnp.float32,
+        kernel: Kernel | None = None,
+        remat: bool = False,
+        scan: bool = False,
     ) -> None:
         self.config = config
         self.dtype = dtype
+        self.remat = remat
+        self.scan = scan
         self.activation = activation or get_activation(config.activation)
         self.embeddings = Embeddings(config, rngs)
-        self.layers = nnx.List(Layer(config, self.activation, dtype, rngs) for _ in range(config.layers))
+        self.layers = nnx.List(
+            Layer(config, self.activation, dtype, kernel, rngs) for _ in range(config.layers)
+        )
         self.pooler = Dense(config.width, config.width, dtype, rngs) if config.pooler else None
 
     def __call__(
@@ -89,15 +109,21 @@ class Encoder(nnx.Module):
     ) -> list[Array]:
         """The embeddings and each layer's output. The last layer works only at `columns`."""
         sequence_ids = jnp.asarray(inputs.sequence_ids)
-        everywhere = jnp.broadcast_to(jnp.arange(sequence_ids.shape[1]), sequence_ids.shape)
-        states = [dropout(self.embeddings(inputs), self.config.dropout, site(noise, 0), everywhere)]
-        for depth, layer in enumerate(self.layers, 1):
-            x = context = states[-1]
-            wanted = everywhere
-            if depth == len(self.layers) and columns is not None:
-                x, wanted = gather(context, columns), columns
-            states.append(layer(x, context, wanted, sequence_ids, site(noise, depth)))
-        return states
+        x = dropout(self.embeddings(inputs), self.config.dropout, site(noise, 0), all_columns(sequence_ids))
+
+        def apply(layer: Layer, depth: ArrayLike, x: Array, columns: Array | None = None) -> Array:
+            return layer(x, columns, sequence_ids, site(noise, depth))
+
+        apply = jax.checkpoint(apply) if self.remat else apply
+        states, (*inner, last) = [x], self.layers
+        if self.scan and inner:
+            stacked = jax.tree.map(lambda *each: jnp.stack(each), *inner), jnp.arange(len(inner)) + 1
+            x, outputs = jax.lax.scan(lambda x, each: (apply(*each, x),) * 2, x, stacked)
+            states += list(outputs)
+        else:
+            for depth, layer in enumerate(inner, 1):
+                states.append(x := apply(layer, depth, x))
+        return [*states, apply(last, len(self.layers), x, columns)]
 
     def pool(self, first_tokens: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         if self.pooler is None:

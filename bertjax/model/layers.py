@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bertjax.model.bits import hash32
 from bertjax.model.matmul import matmul
@@ -42,6 +42,18 @@ def gather(x: Float[Array, "rows length ..."], columns: Int[Array, "rows slots"]
 def same_sequence(sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows slots"]) -> Array:
     """[rows, slots, length]: which tokens share a sequence with the one at each column."""
     return gather(sequence_ids, columns)[:, :, None] == sequence_ids[:, None, :]
+
+
+def visibility(
+    sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows queries"], causal: bool
+) -> Bool[Array, "rows queries length"]:
+    """What each query may see. Padding sees padding, so that no softmax is over nothing."""
+    visible = same_sequence(sequence_ids, columns)
+    return visible & (jnp.arange(sequence_ids.shape[1]) <= columns[:, :, None]) if causal else visible
+
+
+def all_columns(sequence_ids: Int[Array, "rows length"]) -> Int[Array, "rows length"]:
+    return jnp.broadcast_to(jnp.arange(sequence_ids.shape[1]), sequence_ids.shape)
 
 
 def last_columns(sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows slots"]) -> Array:

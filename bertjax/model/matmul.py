@@ -12,13 +12,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+_TILE = 128
+"""Accelerators' fast products need a multiple of this, which a vocabulary such as 30,522 is not."""
+
 
 def matmul(a: Array, b: Array, dtype: DTypeLike, bias: Array | None = None, *, flip_b: bool = False) -> Array:
     """`a @ b + bias`, or `a @ b.mT + bias` with `flip_b`. With a bias, both are plain matrices."""
 
     def plain(dtype: DTypeLike, precision: lax.Precision | None = None) -> Array:
         right = (b.mT if flip_b else b).astype(dtype)
-        product = jnp.matmul(a.astype(dtype), right, precision=precision).astype(jnp.float32)
+        outputs = right.shape[-1]
+        if right.ndim == 2 and outputs > 8 * _TILE and jax.default_backend() != "cpu":
+            right = jnp.pad(right, [(0, 0), (0, -outputs % _TILE)])
+        product = jnp.matmul(a.astype(dtype), right, precision=precision)[..., :outputs].astype(jnp.float32)
         return product if bias is None else product + bias
 
     if dtype == jnp.float32:

@@ -27,10 +27,14 @@ class Finetuning:
             np.bincount(np.frombuffer(b"".join(each.token_ids for each in self.units), "i"))
         )
 
-    def batch(self, step: int) -> Batch:
+    @property
+    def rows(self) -> int:
+        return self.epochs.shape.rows
+
+    def batch(self, step: int, rows: np.ndarray) -> Batch:
         inputs, targets = lay_out(self.units, self.epochs.placement(step))
         renumbered = np.searchsorted(self.tokens, inputs.token_ids).astype(np.int32)
-        return Batch(inputs._replace(token_ids=renumbered), {self.task.head: targets})
+        return Batch(inputs._replace(token_ids=renumbered), {self.task.head: targets}).only(rows)
 
     def measure(self, network: Network, batch: Batch, randomness: Randomness | None) -> Measures:
         ((head, targets),) = batch.targets.items()

@@ -1,7 +1,8 @@
 """Pretraining: masked words with or without next sentences, or left to right."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from bertjax.batch import Batch
 from bertjax.config import Objective, RowConfig
@@ -32,21 +33,12 @@ def held_out_rows(corpus: Corpus, objective: Objective, seq_len: int) -> Rows:
 
 @dataclass(frozen=True)
 class Pretraining:
-    train: Rows
-    valid: Rows
-    batch_size: int
-    interim_rows: int | None = None
-    """Held-out rows to score along the way. None, or more than there are, means one epoch of them."""
-    final_rows: int | None = None
+    source: Rows
+    rows: int
+    first_step: int = 0
 
-    def batch(self, step: int) -> Batch:
-        return self.train.batch(range(step * self.batch_size, (step + 1) * self.batch_size))
-
-    def held_out(self, final: bool) -> Iterator[Batch]:
-        """The rows to score on, the same each time. The `final` score may have more."""
-        numbers = range(self.valid.per_epoch)[: self.final_rows if final else self.interim_rows]
-        for first in numbers[:: self.batch_size]:
-            yield self.valid.batch(numbers[first : first + self.batch_size])
+    def batch(self, step: int, rows: np.ndarray) -> Batch:
+        return self.source.batch((step - self.first_step) * self.rows + rows)
 
     @staticmethod
     def measure(network: Network, batch: Batch, randomness: Randomness | None) -> Measures:

@@ -1,19 +1,27 @@
 """Checkpoints, written by orbax in the background. One counts only once it is whole."""
 
+import logging
 import os
+import re
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils.epath import Path
-from orbax.checkpoint import checkpoint_managers as policies
 
-from bertjax.errors import UsageError
+from bertjax import hosts
+from bertjax.errors import UsageError, require
 from bertjax.files import is_local, read_json
+from bertjax.messages import log
 
 Scores = dict[str, float]
+Parts = dict[str, Any]
+"""Fields of `State` by name."""
 
 
 class Best(NamedTuple):
@@ -28,49 +36,178 @@ def _checkpoints(run: Path) -> Path:
     return (Path(os.path.abspath(run)) if is_local(run) else run) / "checkpoints"
 
 
+def _steps(run: Path) -> list[int]:
+    return sorted(ocp.utils.checkpoint_steps(_checkpoints(run)))
+
+
 def latest_step(run: Path) -> int:
     """0 if nothing has been saved."""
-    folder = _checkpoints(run)
-    return max(ocp.utils.checkpoint_steps(folder), default=0) if folder.exists() else 0
+    return max(_steps(run), default=0)
 
 
-def best_of(run: Path) -> Best | None:
-    """As of the latest checkpoint."""
-    file = _checkpoints(run) / str(latest_step(run)) / "best" / "metadata"
-    return Best(**read_json(file)) if file.exists() else None
-
-
-def restore(run: Path, step: int, part: str, like: Any, sharding: jax.sharding.Sharding) -> Any:
-    """A field of `State`, in the shapes of `like`, on whichever devices there are now."""
-    target = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding), like)
-    try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore(_checkpoints(run) / str(step) / part, target)
-    except Exception as error:  # orbax raises plain Exception for unreadable arrays.
-        reason = str(error).strip().splitlines()[0][:200]
-        raise UsageError(
-            f"{_checkpoints(run) / str(step)} is damaged ({reason}). "
-            "Move it away to use the checkpoint before it."
-        ) from error
+def _reason(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return re.sub(r" \[\w[\w ]*=.*", "", (str(error).strip() or repr(error)).splitlines()[0])[:300]
 
 
 @contextmanager
-def saving(run: Path, newest: int) -> Iterator[Callable[[int, dict[str, Any], Best | None], None]]:
-    """Gives a function that saves a step. Waits on the way out for the last checkpoint to be whole.
+def _quietly() -> Iterator[None]:
+    """orbax logs the traceback of each error that it then raises."""
+    loggers = {each: each.level for each in map(logging.getLogger, ("absl", "asyncio"))}
+    for each in loggers:
+        each.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for each, level in loggers.items():
+            each.setLevel(level)
 
-    The `newest` few are kept, and the best.
+
+@contextmanager
+def _reading(run: Path, step: int) -> Iterator[Path]:
+    folder = _checkpoints(run) / str(step)
+    try:
+        with _quietly():
+            yield folder
+    except Exception as error:  # orbax raises plain Exception for unreadable arrays.
+        raise UsageError(f"{folder} is damaged ({_reason(error)}).") from error
+
+
+def best_of(run: Path, step: int) -> Best | None:
+    """As of that checkpoint."""
+    with _reading(run, step) as folder:
+        best = read_json(folder / "note" / "metadata")["best"]
+        return best and Best(*best)
+
+
+def _checksum(tree: Any) -> int:
+    """The sum of all bits, which no division among devices changes. orbax would not notice a changed byte."""
+
+    def total(array: Any) -> Any:
+        if jax.default_backend() == "cpu" and array.is_fully_addressable:
+            array = np.asarray(array)  # Nothing to copy, and then nothing to compile.
+        return array.view(np.uint32).sum(dtype=np.uint32)
+
+    return sum(map(int, [total(each) for each in jax.tree.leaves(tree)])) % 2**32
+
+
+def _read(run: Path, step: int, like: Parts) -> Parts:
+    # Reading needs no barrier, and with one a host could not load a model by itself.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(me, {me}, f"host_{me}")
+    with _reading(run, step) as folder:
+        handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+        return {
+            name: handler.restore(folder / name, args=ocp.args.StandardRestore(like[name])) for name in like
+        }
+
+
+def _verified(run: Path, step: int, parts: Parts) -> Parts:
+    found = {name: _checksum(each) for name, each in parts.items()}
+    with _reading(run, step) as folder:
+        stored = read_json(folder / "note" / "metadata")["checksums"]
+        require(found.items() <= stored.items(), "its numbers are not those that were saved")
+    return parts
+
+
+def restore(run: Path, step: int, like: Parts) -> Parts:
+    """In the shapes and shardings of `like`, whichever devices saved them."""
+    return _verified(run, step, _read(run, step, like))
+
+
+def resume(run: Path, like: Callable[[int], Parts]) -> tuple[int, Parts]:
+    """On all hosts: the newest sound checkpoint, or (0, {}) if there is none at all.
+
+    Damaged ones are set aside only once an older one has been read, since else the fault may lie elsewhere.
     """
-    latest = policies.LatestN(newest)
-    policy = policies.AnyPreservationPolicy([latest])
-    options = ocp.CheckpointManagerOptions(preservation_policy=policy, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(_checkpoints(run), options=options) as manager:
+    faults: dict[int, UsageError] = {}
+    for step in reversed(hosts.on_first(lambda: _steps(run))):
+        try:
+            parts = hosts.together(partial(_read, run, step, like(step)))
+            hosts.together(partial(_verified, run, step, parts))
+        except UsageError as error:
+            faults[step] = error
+        else:
+            hosts.on_first(lambda: _set_aside(run, faults))
+            return step, parts
+    if faults:
+        raise UsageError(
+            f"{faults[max(faults)]} No earlier checkpoint can be read. To start again, use another --out."
+        )
+    return 0, {}
 
-        def save(step: int, parts: dict[str, Any], best: Best | None) -> None:
-            """Returns once the arrays are copied; the files are written while training goes on."""
-            items: dict[str, Any] = {name: ocp.args.StandardSave(each) for name, each in parts.items()}
-            if best:
-                items["best"] = ocp.args.JsonSave(best._asdict())
-                policy.policies = [latest, policies.CustomSteps([best.step])]
-            manager.save(step, args=ocp.args.Composite(**items), force=True)
 
-        yield save
+def _set_aside(run: Path, faults: dict[int, UsageError]) -> None:
+    for step, error in faults.items():
+        aside = _checkpoints(run).with_name(f"damaged-{step}-{int(time.time())}")
+        (_checkpoints(run) / str(step)).rename(aside)
+        log.warning("%s It is now %s, and the one before it is used.", error, aside)
+
+
+class Saver:
+    """Keeps the newest few checkpoints and their best steps. One goes only when a newer one is whole."""
+
+    def __init__(self, run: Path, keep: int) -> None:
+        self._run, self.keep = run, keep
+        self._step = 0
+        hosts.on_first(self._clear_unfinished)
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def _clear_unfinished(self) -> None:
+        folder, whole = _checkpoints(self._run), set(map(str, _steps(self._run)))
+        for each in folder.iterdir() if folder.exists() else ():
+            if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", each.name) and each.name not in whole:
+                each.rmtree()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise UsageError(
+                f"step {self._step} could not be saved in {self._run} ({_reason(error)}). Earlier "
+                "checkpoints are intact. If the disk is full, make room. The same command then resumes."
+            ) from error
+
+    def save(self, step: int, parts: Parts, best: Best | None) -> None:
+        """Returns once the arrays are copied; the files are written while training goes on."""
+        self.wait()
+        self._step = step
+        note = {"checksums": {name: _checksum(each) for name, each in parts.items()}, "best": best}
+        items: dict[str, Any] = {name: ocp.args.StandardSave(each) for name, each in parts.items()}
+        with self._writing():
+            self._writer.save(
+                _checkpoints(self._run) / str(step), ocp.args.Composite(note=ocp.args.JsonSave(note), **items)
+            )
+
+    def check(self) -> None:
+        """Raises if the last save has failed by now."""
+        with self._writing():
+            self._writer.check_for_errors()
+
+    def wait(self) -> None:
+        with self._writing():
+            self._writer.wait_until_finished()
+        if self._step and hosts.is_first():
+            self._prune()
+
+    def _prune(self) -> None:
+        steps = _steps(self._run)
+        kept = set(steps[-self.keep :])
+        for step in steps[-self.keep :]:
+            with suppress(UsageError):  # A damaged one needs nothing kept for it.
+                kept.add((best_of(self._run, step) or (step,))[0])
+        for step in set(steps) - kept:
+            (_checkpoints(self._run) / str(step)).rmtree()
+
+
+@contextmanager
+def saving(run: Path, keep: int) -> Iterator[Saver]:
+    """However the block ends, the last checkpoint is finished first."""
+    with _quietly():
+        saver = Saver(run, keep)
+        try:
+            yield saver
+        finally:
+            saver.wait()

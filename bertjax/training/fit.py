@@ -1,127 +1,166 @@
 """A run from wherever it stands to its end: the loop's steps, logged, scored and saved."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from etils.epath import Path
 
+from bertjax import hosts
 from bertjax.config import Cadence, OptimizerConfig
 from bertjax.messages import log
-from bertjax.training import checkpoint
-from bertjax.training.checkpoint import Best, Scores
+from bertjax.training import checkpoint, signals
+from bertjax.training.checkpoint import Best, Parts, Scores
+from bertjax.training.interval import Interval
 from bertjax.training.loop import Diverged, Step, Trainer, require_finite
-from bertjax.training.metrics import MetricsLog, Record, read_records
+from bertjax.training.metrics import Record, metrics_log, read_records
 from bertjax.training.optimizer import learning_rate, make_optimizer
+from bertjax.training.profiling import profiled
 from bertjax.training.progress import Display
 from bertjax.training.sparse import UsedRows
-from bertjax.training.step import Scalars, State
+from bertjax.training.step import State
 from bertjax.weights import Weights, weights_of
 
-_KEPT = 3
 
+class Stage(NamedTuple):
+    """Steps that one trainer takes. A run's stages share their weights and their layout."""
 
-class Judge(NamedTuple):
-    """How a run is scored on held-out data."""
-
+    trainer: Trainer
+    steps: range
     score: Callable[[Weights, bool], Scores]
-    """From the weights, and whether they are the last step's."""
+    """On held-out data, from the weights and whether they are the last step's."""
+    mfu_per_token: float | None = None
+    """The share of the devices' peak arithmetic that one token a second uses."""
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    stages: Sequence[Stage]
+    config: OptimizerConfig
+    seed: int
+    cadence: Cadence
     ranked_by: str | None = None
     """If given, the run's result is the scored step at which this score was highest, not the last."""
+    loss_limit: float = math.inf
+    """A step whose loss is higher has diverged."""
+    used: UsedRows | None = None
 
+    def fit(self, initial_weights: Callable[[], Weights]) -> tuple[Weights, Record]:
+        """The resulting weights, whole on each host, with their step and scores and the run's speed."""
+        first, last = self.stages[0].trainer, self.config.steps
+        layout, shapes = first.layout, weights_of(first.program.network)
+        optimizer, narrow = make_optimizer(self.config), self.used.narrow if self.used else dict
 
-def fit(
-    trainer: Trainer,
-    initial_weights: Callable[[], Weights],
-    config: OptimizerConfig,
-    seed: int,
-    cadence: Cadence,
-    judge: Judge,
-    folder: Path,
-    used: UsedRows | None = None,
-) -> tuple[Weights, Record]:
-    """The resulting weights, and their step and held-out scores with the whole run's speed."""
-    done, shapes = checkpoint.latest_step(folder), weights_of(trainer.network)
+        def like(step: int) -> Parts:
+            if step == last:
+                return layout.abstract({"weights": shapes})
+            moments = jax.eval_shape(lambda each: optimizer.init(narrow(each)), shapes)
+            return layout.abstract(State(shapes, moments)._asdict())
 
-    def restore(step: int, part: str = "weights", like: Any = shapes) -> Any:
-        return checkpoint.restore(folder, step, part, like, trainer.layout.replicated)
-
-    weights, scores = None, None
-    if done == config.steps:
-        log.info("The run is finished already.")
-    else:
-        optimizer, narrow = make_optimizer(config), used.narrow if used else dict
-        if done:
-            log.info("Resuming after step %d.", done)
-            like = jax.eval_shape(lambda each: optimizer.init(narrow(each)), shapes)
-            state = State(narrow(restore(done)), restore(done, "optimizer", like))
+        done, parts = checkpoint.resume(self.folder, like)
+        best = hosts.together(lambda: checkpoint.best_of(self.folder, done)) if done else None
+        if done == last:
+            log.info("The run is finished already.")
+            weights, scores = parts.pop("weights"), None
         else:
-            state = trainer.start(narrow(initial_weights()), optimizer)
-        steps = trainer.steps(state, optimizer, seed, range(done, config.steps))
-        weights, scores = _attend(steps, done, config, cadence, judge, folder, used)
+            if done:
+                log.info("Resuming after step %d.", done)
+                state = State(layout.place(narrow(parts.pop("weights"))), parts.pop("optimizer"))
+            else:
+                state = first.start(narrow(initial_weights()), optimizer)
+            weights, scores, best = self._attend(self._steps(state, optimizer, done), done, best)
 
-    step, scores = checkpoint.best_of(folder) or (config.steps, scores)
-    weights = weights if weights and step == config.steps else restore(step)
-    last = (read_records(folder) or [{}])[-1]
-    speed = last["tokens"] / last["seconds"] if last else None
-    return weights, {"step": step, "tokens_per_second": speed} | (scores or judge.score(weights, True))
+        step, scores = best or (last, scores)
+        if step != last:
+            weights = checkpoint.restore(self.folder, step, like(last))["weights"]
+        totals = hosts.on_first(lambda: (read_records(self.folder) or [{}])[-1])
+        speed = totals["tokens"] / totals["seconds"] if totals else None
+        scores = scores or self.stages[-1].score(weights, True)
+        return layout.collect(weights), {"step": step, "tokens_per_second": speed} | scores
 
+    def _steps(self, state: State, optimizer: Any, done: int) -> Generator[Step, None, None]:
+        for stage in self.stages:
+            left = range(max(done, stage.steps.start), stage.steps.stop)
+            for step in stage.trainer.steps(state, optimizer, self.seed, left):
+                state = step.state
+                yield step
 
-def _attend(
-    steps: Iterator[Step],
-    done: int,
-    config: OptimizerConfig,
-    cadence: Cadence,
-    judge: Judge,
-    folder: Path,
-    used: UsedRows | None,
-) -> tuple[Weights, Scores]:
-    """Logs, scores and saves the steps as they come. Returns the last one's weights and scores."""
-    schedule, best = jax.jit(learning_rate(config)), checkpoint.best_of(folder)
-    with (
-        checkpoint.saving(folder, newest=1 if judge.ranked_by else _KEPT) as save,
-        closing(MetricsLog(folder, done)) as metrics,
-        closing(Display(done, config.steps)) as display,
-    ):
-        interval = _Interval(metrics.resumed_from)
-        for step in steps:
-            state, final = step.state, step.number == config.steps
-            interval.add(step)
-            display.advance(step.number)
-            logged, scored, saved = (
-                step.number % every == 0 or final
-                for every in (cadence.log_every, cadence.eval_every, cadence.save_every)
-            )
-            if not (logged or scored or saved or step.number == 1):
-                continue
-            record, seconds_per_step = interval.close(step.number)
-            display.report(record, seconds_per_step)
-            if scored or saved:
-                if not _all_finite(state):
-                    raise Diverged(step.number)
-                state = state._replace(weights=used.widen(state.weights, step.number)) if used else state
-            scores = judge.score(state.weights, final) if scored else {}
-            if scored:
-                require_finite(step.number, scores)
-                log.info("step %d held out: %s", step.number, _describe(scores))
-            metrics.write(record | {"lr": float(schedule(step.number - 1))} | scores)
-            if scored and (name := judge.ranked_by):
-                saved = True
-                if best is None or scores[name] >= best.scores[name]:
+    def _attend(
+        self, steps: Generator[Step, None, None], done: int, best: Best | None
+    ) -> tuple[Weights, Scores, Best | None]:
+        """Logs, scores and saves the steps as they come. Returns the last one's weights and scores."""
+        cadence, last = self.cadence, self.config.steps
+        schedule, poll = jax.jit(learning_rate(self.config)), hosts.Poll()
+        with (
+            signals.deferred() as caught,
+            checkpoint.saving(self.folder, cadence.keep) as saver,
+            metrics_log(self.folder, done) as metrics,
+            closing(Display(done, last)) as display,
+            closing(steps),
+        ):
+            if cadence.profile and hosts.is_first():
+                steps = profiled(steps, range(done, last), metrics.board)
+            interval, timer = Interval(metrics.resumed_from, self.loss_limit), _Timer(cadence.save_minutes)
+            for step in steps:
+                stage = next(each for each in self.stages if step.number - 1 in each.steps)
+                state, final, border = step.state, step.number == last, step.number == stage.steps.stop
+                interval.add(step)
+                display.advance(step.number)
+                stop, overdue = poll(caught.number, timer.rings())
+                logged, scored, saved = (
+                    step.number % every == 0 or border
+                    for every in (cadence.log_every, cadence.eval_every, cadence.save_every)
+                )
+                saved = saved or bool(stop or overdue or (scored and self.ranked_by))
+                if not (logged or scored or saved or step.number == 1):
+                    continue
+                record, seconds_per_step = interval.close(step.number, stage.mfu_per_token)
+                display.report(record, seconds_per_step)
+                saver.check()
+                if scored or saved:
+                    state = self._whole(step, stage)
+                scores = self._score(stage, state.weights, step.number) if scored else {}
+                metrics.write(record | {"lr": float(schedule(step.number - 1))} | scores, at_once=saved)
+                if scores and (name := self.ranked_by) and (not best or scores[name] >= best.scores[name]):
                     best = Best(step.number, scores)
-            if saved:
-                # Nothing follows the last step, and the optimizer's state is twice the size of the weights.
-                save(step.number, {"weights": state.weights} if final else state._asdict(), best)
-            interval.restart_clock()
-    return state.weights, scores
+                if saved:
+                    # Nothing follows the last step, and the optimizer's state is most of the size.
+                    saver.save(step.number, {"weights": state.weights} if final else state._asdict(), best)
+                    timer.restart()
+                if stop:
+                    break
+                interval.restart_clock()
+            if final and self.ranked_by:
+                saver.keep = 1
+        if stop := max(hosts.exchange(caught.number)):
+            log.info("Stopped after step %d, which is saved. The same command resumes the run.", step.number)
+            signals.obey(stop)
+        return state.weights, scores, best
 
+    def _whole(self, step: Step, stage: Stage) -> State:
+        """Its state, fit to be scored and saved."""
+        if not _all_finite(step.state):
+            raise Diverged(step.number)
+        if self.used is None:
+            return step.state
+        return step.state._replace(
+            weights=self.used.widen(step.state.weights, step.number, stage.trainer.layout)
+        )
 
-def _describe(scores: Scores) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
+    def _score(self, stage: Stage, weights: Weights, step: int) -> Scores:
+        # The first host's, so that all agree on the best step to the last bit.
+        scores = hosts.exchange(stage.score(weights, step == self.config.steps))[0]
+        require_finite(step, scores)
+        log.info(
+            "step %d held out: %s", step, "  ".join(f"{name} {each:.4f}" for name, each in scores.items())
+        )
+        return scores
 
 
 @jax.jit
@@ -129,40 +168,18 @@ def _all_finite(state: State) -> jax.Array:
     return jnp.stack([jnp.isfinite(each).all() for each in jax.tree.leaves(state)]).all()
 
 
-class _Interval:
-    """The steps since the last record. Its clock leaves out compiling, scoring and saving."""
+class _Timer:
+    """Rings once after each restart, on the first host."""
 
-    def __init__(self, last: Record) -> None:
-        self.tokens: int = last.get("tokens", 0)
-        self.seconds: float = last.get("seconds", 0.0)
-        self._scalars: list[Scalars] = []
-        self._new_tokens = 0
-        self.restart_clock()
+    def __init__(self, minutes: float) -> None:
+        self._seconds = 60 * minutes if hosts.is_first() else math.inf
+        self.restart()
 
-    def restart_clock(self) -> None:
-        self._started = time.perf_counter()
+    def restart(self) -> None:
+        self._due = time.monotonic() + self._seconds
 
-    def add(self, step: Step) -> None:
-        self._scalars.append(step.scalars)
-        self._new_tokens += step.tokens
-        self._started += step.compile_seconds
-
-    def close(self, step: int) -> tuple[Record, float]:
-        """Waits for the device. Returns the means over the steps, and the seconds that each took."""
-        scalars = jax.device_get(self._scalars)
-        seconds = time.perf_counter() - self._started
-        for number, each in enumerate(scalars, step + 1 - len(scalars)):
-            require_finite(number, each)
-        means = {f"train_{name}": float(np.mean([each[name] for each in scalars])) for name in scalars[0]}
-        self.tokens += self._new_tokens
-        self.seconds += seconds
-        record = {
-            "step": step,
-            "train_loss": sum(value for name, value in means.items() if name.endswith("_loss")),
-            **means,
-            "tokens_per_second": self._new_tokens / seconds,
-            "tokens": self.tokens,
-            "seconds": self.seconds,
-        }
-        self._scalars, self._new_tokens = [], 0
-        return record, seconds / len(scalars)
+    def rings(self) -> bool:
+        ringing = time.monotonic() >= self._due
+        if ringing:
+            self._due = math.inf
+        return ringing

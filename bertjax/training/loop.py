@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ import numpy as np
 import optax
 from flax import nnx
 
-from bertjax import runtime
+from bertjax import hosts, runtime
 from bertjax.batch import Batch
-from bertjax.errors import UsageError
+from bertjax.errors import UsageError, require
+from bertjax.messages import log
 from bertjax.training.sharding import Layout
-from bertjax.training.step import Scalars, State, score_step, train_step
+from bertjax.training.step import Program, Scalars, State
 from bertjax.training.task import Task
 from bertjax.weights import Weights
 
@@ -25,10 +27,10 @@ _STEPS_AHEAD = 2
 
 
 class Diverged(UsageError):
-    def __init__(self, step: int) -> None:
+    def __init__(self, step: int, sign: str = "the loss or the weights are no longer finite") -> None:
         super().__init__(
-            f"training diverged at step {step}: the loss or the weights are no longer finite. Earlier "
-            "checkpoints are intact. Start again in another --out, with a lower --lr or a longer warm-up."
+            f"training diverged at step {step}: {sign}. Earlier checkpoints are intact. "
+            "Start again in another --out, with a lower --lr or a longer warm-up."
         )
 
 
@@ -39,64 +41,80 @@ class Step(NamedTuple):
     """Valid until the next step is asked for, which reuses its memory."""
     scalars: Scalars
     """Still being computed: reading them waits for the device."""
-    tokens: int
-    """Not counting padding."""
     compile_seconds: float
 
 
 class Trainer:
     """Trains and scores `network`, which may be abstract, on a task."""
 
-    def __init__(self, network: nnx.Module, task: Task, layout: Layout) -> None:
-        self.network = network
+    def __init__(self, network: nnx.Module, task: Task, layout: Layout, passes: int = 1) -> None:
         self.task = task
         self.layout = layout
-        self._score = jax.jit(partial(score_step, network, task.measure))
+        self.program = Program(network, task.measure, layout, passes)
+        self._score = jax.jit(self.program.score)
 
     def start(self, weights: Weights, optimizer: optax.GradientTransformation) -> State:
         """The state before the first step. Training will use up `weights`."""
-        weights = self.layout.replicate(weights)
-        return State(weights, jax.jit(optimizer.init, out_shardings=self.layout.replicated)(weights))
+        weights = self.layout.place(weights)
+        shardings = self.layout.shardings(jax.eval_shape(optimizer.init, weights))
+        return State(weights, jax.jit(optimizer.init, out_shardings=shardings)(weights))
 
     def steps(
         self, state: State, optimizer: optax.GradientTransformation, seed: int, steps: range
     ) -> Iterator[Step]:
-        step_function = jax.jit(
-            partial(train_step, self.network, self.task.measure, optimizer),
-            donate_argnums=0,
-            out_shardings=self.layout.replicated,
-        )
-        compiled: dict[Any, Any] = {}
+        def load(step: int) -> Batch:
+            return self.layout.shard(self.task.rows, partial(self.task.batch, step))
+
+        compiled = None
         running: deque[tuple[int, Scalars]] = deque()
         with ExitStack() as memory:
-            for step, (batch, tokens) in zip(steps, prefetched(self._load, steps), strict=True):
-                arguments = state, batch, np.uint32(seed), np.uint32(step)
-                shapes, started = tuple(each.shape for each in jax.tree.leaves(batch)), time.perf_counter()
-                if shapes not in compiled:
-                    compiled[shapes] = step_function.lower(*arguments).compile()
+            for step, batch in zip(steps, prefetched(load, steps), strict=True):
+                started = time.perf_counter()
+                if compiled is None:
+                    compiled = self._compile(optimizer, state, batch)
                     # Only now, so that the compiler's memory is not kept too.
                     memory.enter_context(runtime.reusing_memory())
                 compile_seconds = time.perf_counter() - started
-                state, scalars = compiled[shapes](*arguments)
+                state, scalars = compiled(state, batch, np.uint32(seed), np.uint32(step))
                 running.append((step + 1, scalars))
                 # Looking at an earlier step bounds the queue and finds divergence while the device works on.
                 if len(running) > _STEPS_AHEAD:
                     require_finite(*running.popleft())
-                yield Step(step + 1, state, scalars, tokens, compile_seconds)
+                yield Step(step + 1, state, scalars, compile_seconds)
         for each in running:
             require_finite(*each)
 
-    def _load(self, step: int) -> tuple[Batch, int]:
-        batch = self.task.batch(step)
-        return self.layout.shard(batch), int(np.count_nonzero(batch.inputs.sequence_ids))
+    def _compile(self, optimizer: optax.GradientTransformation, state: State, batch: Batch) -> Any:
+        """The passes come from an estimate. If the compiled step does not fit, they double."""
+        memory, most = runtime.hardware().memory, -(-self.task.rows // self.layout.mesh.size)
+        while True:
+            try:
+                compiled = self.program.trace(optimizer, state, batch).lower().compile()
+                fits = runtime.bytes_needed(compiled) < memory
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                fits = False
+            if all(hosts.exchange(fits)):
+                return compiled
+            require(
+                self.program.passes < most,
+                f"not even one row at a time fits in a device's {memory / 1e9:,.1f} GB. "
+                "Try --remat on, a larger --fsdp, or a smaller shape or length.",
+            )
+            self.program = replace(self.program, passes=min(2 * self.program.passes, most))
+            log.info("The step does not fit in memory. Trying %d passes.", self.program.passes)
 
-    def score(self, weights: Weights, batches: Iterable[Batch]) -> dict[str, float]:
-        """The mean of each metric over the batches' targets, each counted once."""
-        rows, tallies = 0, []
-        for batch in batches:
+    def score(self, weights: Weights, rows: int, build: Callable[[np.ndarray], Batch]) -> dict[str, float]:
+        """The mean of each metric over the targets of the rows that `build` makes from their numbers."""
+        size, tallies = min(self.task.rows, rows), []
+
+        def load(first: int) -> Batch:
             # A short last batch is padded to the first one's shape, so it is not compiled anew.
-            rows = rows or np.shape(batch.inputs.token_ids)[0]
-            tallies.append(self._score(weights, self.layout.shard(batch, rows)))
+            return self.layout.shard(min(size, rows - first), lambda own: build(first + own), size)
+
+        for batch in map(load, range(0, rows, size)):
+            tallies.append(self._score(weights, batch))
             if len(tallies) > _STEPS_AHEAD:
                 tallies[-1 - _STEPS_AHEAD] = jax.device_get(tallies[-1 - _STEPS_AHEAD])
         totals = {name: np.array([each[name] for each in tallies], float).sum(0) for name in tallies[0]}

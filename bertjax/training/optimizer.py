@@ -1,4 +1,4 @@
-"""The paper's optimizer, composed in optax."""
+"""The paper's optimizer and LAMB, composed in optax."""
 
 from typing import Any
 
@@ -30,13 +30,23 @@ def clip_by_global_norm(limit: float) -> optax.GradientTransformation:
 
 
 def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    """An L2 penalty if asked for, clipping by global norm, then Adam with decoupled weight decay."""
+    """An L2 penalty if asked for, clipping by global norm, then Adam with decoupled weight decay.
+
+    LAMB (You et al. 2020) then scales each matrix's update to the norm of that matrix. Like its authors'
+    code, and unlike `optax.lamb`, it leaves biases and LayerNorm to Adam: a bias starts at 0.
+    """
     penalty = optax.add_decayed_weights(config.l2, decayed) if config.l2 else optax.identity()
     clip = clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
-    adamw = optax.adamw(
-        learning_rate(config), *config.betas, config.epsilon, weight_decay=config.weight_decay, mask=decayed
+    optimizer = optax.chain(
+        penalty,
+        clip,
+        optax.scale_by_adam(*config.betas, config.epsilon),
+        optax.add_decayed_weights(config.weight_decay, decayed),
+        optax.masked(optax.scale_by_trust_ratio(), decayed)
+        if config.optimizer == "lamb"
+        else optax.identity(),
+        optax.scale_by_learning_rate(learning_rate(config)),
     )
-    optimizer = optax.chain(penalty, clip, adamw)
     if not config.frozen:
         return optimizer
     return optax.partition(

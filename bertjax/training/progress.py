@@ -27,7 +27,10 @@ class Display:
 
     def report(self, record: Record, seconds_per_step: float) -> None:
         left = timedelta(seconds=round((self._steps - record["step"]) * seconds_per_step))
-        text = f"loss {record['train_loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s  {left} left"
+        mfu = f"  {record['mfu']:.0%} MFU" if "mfu" in record else ""
+        text = (
+            f"loss {record['train_loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s{mfu}  {left} left"
+        )
         self._bar.update(self._task, description=text)
         if not self._animated:
             log.info("step %d/%d  %s", record["step"], self._steps, text)

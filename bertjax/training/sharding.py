@@ -1,48 +1,149 @@
-"""Where arrays live: weights on every device, rows divided among them."""
+"""Where arrays live. Rows are divided among all devices, and matrices among those of the `fsdp` axis."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax import Array
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from bertjax.batch import Batch
+from bertjax.weights import Weights
+
+AXES = "data", "fsdp"
+BY_ROW, WHOLE = PartitionSpec(AXES), PartitionSpec()
 
 
-def all_devices() -> Mesh:
-    return Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Part:
+    """A device's part of a matrix. Layers read `matrix[...]`, so it is whole only where it is used."""
+
+    part: Array
+    axis: int = field(metadata={"static": True})
+
+    def __getitem__(self, index: Any) -> Array:
+        return jax.lax.all_gather(self.part, "fsdp", axis=self.axis, tiled=True)[index]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A step's rows go through the mesh in `passes` equal parts, whose gradients are summed."""
+    mesh: Mesh | AbstractMesh
 
-    mesh: Mesh
-    passes: int = 1
+    @classmethod
+    def of_all_hosts(cls, fsdp: int = 1) -> "Layout":
+        devices = np.array(jax.devices()).reshape(-1, fsdp)
+        if fsdp > 1 and jax.default_backend() == "tpu":  # So that the chips that share a matrix are close.
+            devices = mesh_utils.create_device_mesh(devices.shape, allow_split_physical_axes=True)
+        return cls(Mesh(devices, AXES, axis_types=(AxisType.Auto,) * 2))
+
+    @classmethod
+    def of_this_host(cls) -> "Layout":
+        return cls(Mesh(np.array(jax.local_devices())[:, None], AXES, axis_types=(AxisType.Auto,) * 2))
 
     @property
     def replicated(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec())
+        return NamedSharding(self.mesh, WHOLE)
 
-    def replicate(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.replicated)
+    def _divided_axis(self, array: Any) -> int | None:
+        """From the shape alone, so the optimizer's state follows its weights. Vectors are too small."""
+        parts = self.mesh.shape["fsdp"]
+        if parts == 1 or array.ndim < 2:
+            return None
+        return next((axis for axis, size in enumerate(array.shape) if size % parts == 0), None)
 
-    def shard(self, batch: Batch, rows: int = 0) -> Batch:
-        """Arrays of [passes, rows, ...]. Empty rows, which weigh nothing, fill up to a multiple or `rows`."""
-        multiple = self.passes * self.mesh.size
-        total = -(-max(rows, np.shape(batch.inputs.token_ids)[0]) // multiple) * multiple
+    def _spec(self, array: Any) -> PartitionSpec:
+        axis = self._divided_axis(array)
+        return WHOLE if axis is None else PartitionSpec(*[None] * axis, "fsdp")
 
-        def divide(array: np.ndarray) -> np.ndarray:
-            padded = np.zeros((total, *array.shape[1:]), array.dtype)
-            padded[: len(array)] = array
-            return padded.reshape(self.passes, -1, *array.shape[1:])
+    def shardings(self, tree: Any) -> Any:
+        """For weights or optimizer state."""
+        return jax.tree.map(lambda each: NamedSharding(self.mesh, self._spec(each)), tree)
 
-        by_row = NamedSharding(self.mesh, PartitionSpec(None, self.mesh.axis_names))
-        return jax.device_put(jax.tree.map(divide, batch), by_row)
+    def abstract(self, tree: Any) -> Any:
+        """Their shapes, types and shardings."""
+        return jax.tree.map(
+            lambda each, where: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=where),
+            tree,
+            self.shardings(tree),
+        )
+
+    def place(self, tree: Any) -> Any:
+        """From whole arrays, of which each host has the same."""
+        if self.replicated.is_fully_addressable:
+            return jax.device_put(tree, self.shardings(tree))
+        # `device_put` would first send them all to every host, to check that they are equal.
+        return jax.tree.map(
+            lambda each, where: jax.make_array_from_callback(each.shape, where, np.asarray(each).__getitem__),
+            tree,
+            self.shardings(tree),
+        )
+
+    def collect(self, tree: Any) -> Any:
+        """Whole arrays on this host's devices, for it to use without the others."""
+        here = self.of_this_host()
+
+        def whole(array: Array) -> Array:
+            if array.is_fully_addressable:
+                return jax.device_put(array, here.replicated)
+            return here.place(np.asarray(jax.jit(_same, out_shardings=self.replicated)(array)))
+
+        return jax.tree.map(whole, tree)
+
+    def shard(self, rows: int, build: Callable[[np.ndarray], Batch], at_least: int = 0) -> Batch:
+        """A batch of that many rows, of which this host builds only its own, by their numbers.
+
+        Empty rows, which weigh nothing, fill it up to `at_least` and to a multiple of the devices.
+        """
+        total = -(-max(rows, at_least) // self.mesh.size) * self.mesh.size
+        by_row = NamedSharding(self.mesh, BY_ROW)
+        numbers = np.arange(total)
+        own = np.unique([numbers[each] for each in by_row.addressable_devices_indices_map((total,)).values()])
+        real = own[own < rows]
+
+        def spread(array: np.ndarray) -> Array:
+            padded = np.zeros((len(own), *array.shape[1:]), array.dtype)
+            padded[: len(real)] = array[: len(real)]
+            return jax.make_array_from_process_local_data(by_row, padded, (total, *array.shape[1:]))
+
+        # A host with nothing but empty rows still needs their shape.
+        return jax.tree.map(spread, build(real if len(real) else numbers[:1]))
+
+    def sum_over_devices(
+        self, function: Callable[..., Any], weights: Weights, by_row: Any, *shared: Any, gradients: bool
+    ) -> Any:
+        """Sums `function(weights, rows, *shared)`. With `gradients`, it gives totals and then those.
+
+        Each device runs it on its own rows, so nothing but weights and sums ever passes between them.
+        """
+        axes = {name: self._divided_axis(each) for name, each in weights.items()}
+        specs = {name: self._spec(each) for name, each in weights.items()}
+
+        def total(x: Any, over: tuple[str, ...]) -> Any:
+            return jax.lax.psum(x, tuple(each for each in over if self.mesh.shape[each] > 1))
+
+        def on_device(own: Weights, *rest: Any) -> Any:
+            parts = {name: x if (axis := axes[name]) is None else _Part(x, axis) for name, x in own.items()}
+            if not gradients:
+                return total(function(parts, *rest), AXES)
+            sums, by_name = function(parts, *rest)
+            # The gradient of a gather has summed over `fsdp` already.
+            return total(sums, AXES), {
+                name: total(each.part, ("data",)) if isinstance(each, _Part) else total(each, AXES)
+                for name, each in by_name.items()
+            }
+
+        return jax.shard_map(
+            on_device,
+            mesh=self.mesh,
+            in_specs=(specs, BY_ROW, *[WHOLE] * len(shared)),
+            out_specs=(WHOLE, specs) if gradients else WHOLE,
+            check_vma=False,
+        )(weights, by_row, *shared)
 
 
-def passes_needed(rows_per_device: int, rows_that_fit: int) -> int:
-    """The fewest passes that fit or, if a few more divide the rows evenly, those."""
-    fewest = -(-rows_per_device // max(rows_that_fit, 1))
-    return next((n for n in range(fewest, 2 * fewest) if rows_per_device % n == 0), fewest)
+def _same(x: Array) -> Array:
+    return x

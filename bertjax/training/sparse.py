@@ -13,6 +13,7 @@ from jax import Array
 
 from bertjax.config import OptimizerConfig
 from bertjax.training.optimizer import learning_rate
+from bertjax.training.sharding import Layout
 from bertjax.weights import Weights
 
 
@@ -28,13 +29,13 @@ class UsedRows:
     def narrow(self, weights: Weights) -> Weights:
         return weights | {self.name: weights[self.name][self.rows]}
 
-    def widen(self, weights: Weights, steps: int) -> Weights:
+    def widen(self, weights: Weights, steps: int, layout: Layout) -> Weights:
         """Whole again, as after that many steps."""
-        trained, config = weights[self.name], self.config
+        config = self.config
         rates = self._rates[:steps] * (not self.name.startswith(config.frozen))
         table = np.asarray(self.initial) * np.float32(np.prod(1 - rates * config.weight_decay))
-        table[self.rows] = trained
-        return weights | {self.name: jax.device_put(table, trained.sharding)}
+        table[self.rows] = layout.collect(weights[self.name])
+        return weights | {self.name: layout.place(table)}
 
     @cached_property
     def _rates(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -14,8 +15,12 @@ Randomness = tuple[Int[Array, ""], Int[Array, ""], Int[Array, " rows"]]
 
 
 class Task(Protocol):
-    def batch(self, step: int) -> Batch:
-        """The rows to train on after `step` steps."""
+    @property
+    def rows(self) -> int:
+        """In a step."""
+
+    def batch(self, step: int, rows: np.ndarray) -> Batch:
+        """Some of the rows to train on after `step` steps. They are numbered from 0 in each step."""
 
     def measure(self, network: Any, batch: Batch, randomness: Randomness | None) -> Measures:
         """Runs the network, with dropout if given `randomness`. The step weighs and sums the result."""

@@ -7,22 +7,17 @@ import jax
 import numpy as np
 from etils.epath import Path
 
-from bertjax import cost, runs, runtime
+from bertjax import cost, hosts, runs
 from bertjax.bert import Bert
-from bertjax.config import ModelConfig
 from bertjax.data.corpus import Corpus, is_corpus
 from bertjax.data.sources import Sources, as_list, find_sources
-from bertjax.errors import UsageError, require
+from bertjax.errors import UsageError
 from bertjax.messages import log
 from bertjax.model.heads import Network, random_weights
 from bertjax.settings import PrepareSettings
 from bertjax.tokenizer import Tokenizer
-from bertjax.training.sharding import Layout, all_devices, passes_needed
 from bertjax.weights import Weights, weights_of
 from bertjax.workflows.preparation import build_corpus
-
-_CPU_PASS_BYTES = 2**30
-"""On a CPU, a pass that is larger than this and than the model's state only costs memory."""
 
 
 def open_corpus(
@@ -33,15 +28,27 @@ def open_corpus(
     *,
     encoding: str = PrepareSettings.encoding,
     all_held_out: bool = False,
+    shared: bool = False,
 ) -> Corpus:
-    """A corpus in the vocabulary of `model`, if there is one. Raw text is prepared inside `folder`."""
+    """A corpus in the vocabulary of `model`, if there is one. Raw text is prepared inside `folder`.
+
+    With `shared`, all hosts call it, and the first prepares for all.
+    """
     names = as_list(data)
-    if len(names) != 1 or not is_corpus(names[0]):
+
+    def prepare_if_raw() -> str | None:
+        if len(names) == 1 and is_corpus(names[0]):
+            return None
         defaults = PrepareSettings(encoding=encoding)
         sources = find_sources(names, defaults.encoding, exclude=[folder])
         train, held = ([], sources) if all_held_out else (sources, [])
-        return build_corpus(train, held, folder / runs.CORPUS, tokenizer, defaults)
-    corpus = Corpus(names[0])
+        return os.fspath(build_corpus(train, held, folder / runs.CORPUS, tokenizer, defaults))
+
+    if shared:
+        prepared = hosts.on_first(prepare_if_raw)
+        corpus = hosts.together(lambda: Corpus(prepared or names[0]))
+    else:
+        corpus = Corpus(prepare_if_raw() or names[0])
     if tokenizer and tokenizer != corpus.tokenizer:
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
         raise UsageError(
@@ -49,25 +56,6 @@ def open_corpus(
             f"the model's ({len(tokenizer):,}). Prepare it again with --tokenizer {name}."
         )
     return corpus
-
-
-def choose_layout(
-    model: ModelConfig, rows: int, length: int, predicted: int, passes: int | None = None
-) -> Layout:
-    """All devices, in as many passes as their memory needs. `predicted` counts a row's vocabulary logits."""
-    mesh, memory = all_devices(), runtime.device_memory()
-    state, row = cost.state_bytes(model), cost.row_bytes(model, length, predicted)
-    require(
-        state + row / 2 < memory,
-        f"this model needs about {(state + row) / 1e9:,.1f} GB on each device for rows of {length} "
-        f"tokens, and there are {memory / 1e9:,.1f} GB. Choose a smaller shape or length.",
-    )
-    rows_per_device = -(-rows // mesh.size)
-    # Summing over passes holds a second set of gradients.
-    room = int(0.8 * memory - 1.25 * state)
-    if mesh.devices.flat[0].platform == "cpu":
-        room = min(room, max(_CPU_PASS_BYTES, state))
-    return Layout(mesh, min(passes or passes_needed(rows_per_device, room // row), rows_per_device))
 
 
 def weights_fingerprint(bert: Bert) -> str:
@@ -92,7 +80,9 @@ def initial_weights(network: Network, seed: int, known: Weights) -> Weights:
     }
 
 
-def announce(bert: Bert, layout: Layout) -> None:
-    passes = f", {layout.passes} passes a step" * (layout.passes > 1)
-    log.info("Devices: %s, %s%s.", runtime.describe_devices(), np.dtype(bert.network.encoder.dtype), passes)
+def announce(bert: Bert, way: cost.Execution) -> None:
+    processes = f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+    log.info("Devices: %s%s, %s.", way.hardware, processes, way)
+    if way.hardware.platform != "cpu" and way.bfloat16 and bert.config.attention_dropout:
+        log.info("Attention is not fused, since no fused kernel has dropout. To fuse it, turn that off.")
     log.info("Model: %s.", bert)

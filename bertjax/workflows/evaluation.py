@@ -1,9 +1,10 @@
 """evaluate: a pretrained model's scores on held-out text, or a fine-tuned one's on labelled examples."""
 
 import tempfile
+from dataclasses import replace
 from typing import Any
 
-from bertjax import runtime
+from bertjax import cost, runtime
 from bertjax.bert import Bert, load
 from bertjax.config import TaskConfig
 from bertjax.data.sources import Sources
@@ -12,12 +13,15 @@ from bertjax.files import PathLike, as_path
 from bertjax.inference import Predictor
 from bertjax.messages import log
 from bertjax.model.heads import with_precision
-from bertjax.settings import EvaluateSettings
+from bertjax.presets import Phase
+from bertjax.settings import EvaluateSettings, RunSettings
 from bertjax.tasks.catalog import task_for
 from bertjax.tasks.pretraining import SCORES, Pretraining, held_out_rows, objective_of
 from bertjax.training.loop import Trainer
+from bertjax.training.sharding import Layout
 from bertjax.weights import weights_of
-from bertjax.workflows.common import choose_layout, open_corpus
+from bertjax.workflows.common import open_corpus
+from bertjax.workflows.planning import work_of
 
 
 def evaluate(model: PathLike | Bert, data: Any, **settings: Any) -> dict[str, Any]:
@@ -27,7 +31,7 @@ def evaluate(model: PathLike | Bert, data: Any, **settings: Any) -> dict[str, An
     """
     chosen = EvaluateSettings.given(settings)
     bert = load(model)
-    log.info("Devices: %s.", runtime.describe_devices())
+    log.info("Devices: %s.", runtime.hardware())
     return _on_examples(bert, bert.task, data, chosen) if bert.task else _on_text(model, bert, data, chosen)
 
 
@@ -56,9 +60,16 @@ def _on_text(name: object, bert: Bert, data: Sources, chosen: EvaluateSettings) 
             data, as_path(scratch), name, bert.tokenizer, encoding=chosen.encoding, all_held_out=True
         )
         rows, batch_size = held_out_rows(corpus, objective_of(bert.network), seq_len), chosen.batch_size or 32
-        task = Pretraining(rows, rows, batch_size, final_rows=chosen.eval_rows)
-        layout = choose_layout(bert.config, batch_size, seq_len, rows.predicted)
-        trainer = Trainer(with_precision(bert.network, runtime.matmul_type(chosen.precision)), task, layout)
+        layout, network = (
+            Layout.of_this_host(),
+            with_precision(bert.network, runtime.matmul_type(chosen.precision)),
+        )
+        # Passes that would fit in training certainly do here.
+        work = work_of(bert.config, Phase(range(1), rows.config, batch_size))
+        devices = replace(runtime.hardware(), devices=layout.mesh.size)
+        passes = cost.choose(work, devices, RunSettings(attention="plain", fsdp=1, remat="off")).passes
+        trainer = Trainer(network, Pretraining(rows, batch_size), layout, passes)
+        count = min(chosen.eval_rows or rows.per_epoch, rows.per_epoch)
         return dict.fromkeys(SCORES) | trainer.score(
-            layout.replicate(weights_of(bert.network)), task.held_out(True)
+            layout.place(weights_of(bert.network)), count, rows.batch
         )

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from bertjax import inference, runs, runtime
+from etils.epath import Path
+
+from bertjax import cost, hosts, inference, runs, runtime
 from bertjax.bert import Bert, load
 from bertjax.config import ModelConfig, TaskConfig, TaskName
 from bertjax.data.batching import Epochs
@@ -13,17 +15,17 @@ from bertjax.data.units import Unit
 from bertjax.errors import require
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
-from bertjax.model.heads import abstract_network, with_precision
+from bertjax.model.heads import abstract_network
 from bertjax.presets import FinetuneRecipe, finetune_cadence, finetune_model, finetune_optimizer
 from bertjax.settings import FinetuneSettings
 from bertjax.tasks.base import LabelledTask
 from bertjax.tasks.catalog import TASKS, task_for
 from bertjax.tasks.finetuning import Finetuning
-from bertjax.training.fit import Judge, fit
-from bertjax.training.loop import Trainer
+from bertjax.training.fit import Run, Stage
 from bertjax.training.sparse import UsedRows
 from bertjax.weights import weights_of, with_weights
-from bertjax.workflows.common import announce, choose_layout, initial_weights, weights_fingerprint
+from bertjax.workflows.common import announce, initial_weights, weights_fingerprint
+from bertjax.workflows.devices import arrange, trainer_for
 
 _TOKENS = "encoder.embeddings.tokens"
 
@@ -38,9 +40,22 @@ def finetune(
     """
     chosen, folder = FinetuneSettings.given(settings), as_path(out)
     require(task in list(TASKS), f"task must be one of {', '.join(TASKS)}, not {task!r}.")
-    runs.require_usable(folder)
-    start = load(model)
-    job, training, held = _examples(_unlearnt(task, start, chosen), train, dev, chosen)
+    runtime.set_up()
+    hosts.connect(chosen)
+    with runs.claimed(folder):
+        start = hosts.together(lambda: load(model))
+        examples = hosts.together(lambda: _examples(_unlearnt(task, start, chosen), train, dev, chosen))
+        return _train(start, *examples, chosen, folder)
+
+
+def _train(
+    start: Bert,
+    job: LabelledTask,
+    training: list[Example],
+    held: list[Example],
+    chosen: FinetuneSettings,
+    folder: Path,
+) -> Bert:
     shape = finetune_model(chosen, start.config, pooled=job.head == "sequence")
     kept = _with_same_head(job, shape, start)
     job = kept or job
@@ -50,14 +65,15 @@ def finetune(
     units = _units(job, start, training)
     epochs = Epochs(units, chosen.batch_size, chosen.epochs, chosen.seed, shape.width)
     optimizer = finetune_optimizer(chosen, shape, epochs.per_epoch * chosen.epochs)
-    layout = choose_layout(shape, epochs.shape.rows, epochs.shape.length, 0, chosen.accumulate)
+    rows, length, slots = epochs.shape
+    way = arrange(cost.Work(shape, rows, length, predicted=0, read=slots), chosen)
     recipe = FinetuneRecipe(shape, job.config, optimizer, chosen.batch_size, chosen.epochs, chosen.seed)
     data = {"train": fingerprint(training), "dev": fingerprint(held)}
     runs.open_run(folder, recipe, (job.head,), start.tokenizer, start=weights_fingerprint(start), **data)
 
-    exact = abstract_network(shape, [job.head], activation=start.network.encoder.activation)
-    network = with_precision(exact, runtime.matmul_type(chosen.precision))
-    announce(Bert(network, start.tokenizer), layout)
+    activation = start.network.encoder.activation
+    network = abstract_network(shape, [job.head], activation=activation)
+    announce(Bert(network, start.tokenizer), way)
     _announce(recipe)
     known = {
         name: each for name, each in weights_of(start.network).items() if kept or name.startswith("encoder.")
@@ -65,19 +81,20 @@ def finetune(
     # In float32, like `evaluate` and `predict`, so that all three agree.
     predictor = inference.Predictor(network, job, "float32", None)
     batches = Finetuning(job, units, epochs)
-    weights, result = fit(
-        Trainer(network, batches, layout),
-        lambda: initial_weights(network, chosen.seed, known),
-        optimizer,
-        chosen.seed,
-        finetune_cadence(chosen, epochs.per_epoch),
-        Judge(lambda weights, _: predictor.score(held, weights), ranked_by=job.metrics[0]),
-        folder,
-        UsedRows(_TOKENS, known[_TOKENS], batches.tokens, optimizer),
+    trainer = trainer_for(way, batches, (job.head,), activation=activation)
+    stage = Stage(
+        trainer,
+        range(optimizer.steps),
+        lambda weights, _: predictor.score(held, trainer.layout.collect(weights)),
+        None if shape.features else way.mfu_per_token,
     )
+    used = UsedRows(_TOKENS, known[_TOKENS], batches.tokens, optimizer)
+    cadence = finetune_cadence(chosen, epochs.per_epoch)
+    run = Run(folder, [stage], optimizer, chosen.seed, cadence, ranked_by=job.metrics[0], used=used)
+    weights, result = run.fit(lambda: initial_weights(network, chosen.seed, known))
     best = result["step"] // epochs.per_epoch
     log.info("Kept epoch %d of %d, which has the best dev %s.", best, chosen.epochs, job.metrics[0])
-    tuned = Bert(with_weights(exact, weights), start.tokenizer, job.config)
+    tuned = Bert(with_weights(network, weights), start.tokenizer, job.config)
     tuned.summary = {"train_examples": len(training), "dev_examples": len(held), "best_epoch": best} | result
     return tuned
 

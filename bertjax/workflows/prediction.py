@@ -10,8 +10,7 @@ import numpy as np
 
 from bertjax import runtime
 from bertjax.bert import Bert, load
-from bertjax.errors import require
-from bertjax.files import PathLike, as_path, is_local, new_file
+from bertjax.files import PathLike, as_path, new_file
 from bertjax.messages import log
 from bertjax.settings import EmbedSettings
 from bertjax.tasks.base import Prediction
@@ -30,7 +29,6 @@ def embed(model: PathLike | Bert, data: Any, *, out: PathLike, **settings: Any) 
     With `pooling="tokens"` it holds every token's, and a .tokens.jsonl file beside it says whose they are.
     """
     chosen, path = EmbedSettings.given(settings), as_path(out)
-    require(is_local(path), f"{path} is not a local file. Write one, then copy it.")
     with ExitStack() as files:
         vectors = files.enter_context(new_file(path))
         index = (
@@ -58,7 +56,7 @@ def _write_header(file: IO[bytes], rows: int, width: int) -> None:
 
 
 def _with_progress(predictions: Iterator[Prediction]) -> Iterator[Prediction]:
-    log.info("Devices: %s.", runtime.describe_devices())
+    log.info("Devices: %s.", runtime.hardware())
     reported = time.perf_counter()
     for count, each in enumerate(predictions):
         if time.perf_counter() - reported > _SECONDS_BETWEEN_REPORTS and count:

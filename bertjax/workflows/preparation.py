@@ -2,10 +2,7 @@
 
 import hashlib
 import json
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +14,7 @@ from bertjax.data.sources import Source, Sources, find_sources
 from bertjax.data.vocabulary import train_tokenizer
 from bertjax.data.writer import CorpusWriter, hold_out
 from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, as_path, is_local, new_folder, write_json
+from bertjax.files import PathLike, as_path, new_folder, write_json
 from bertjax.messages import log
 from bertjax.settings import PrepareSettings
 from bertjax.tokenizer import Tokenizer
@@ -70,7 +67,7 @@ def build_corpus(
         return corpus
 
     readings: Counter[str] = Counter()
-    with new_folder(out, MANIFEST) as staging, _local_stand_in(staging) as folder:
+    with new_folder(out, MANIFEST) as folder:
         tokenizer = tokenizer or _train_vocabulary(train, settings)
         log.info("Tokenizing.")
         writer = CorpusWriter(folder, tokenizer)
@@ -107,18 +104,6 @@ def _train_vocabulary(sources: list[Source], settings: PrepareSettings) -> Token
     if len(tokenizer) < (settings.vocab_size or 0):
         log.warning("the text has words for only %d tokens, not %d.", len(tokenizer), settings.vocab_size)
     return tokenizer
-
-
-@contextmanager
-def _local_stand_in(folder: Path) -> Iterator[Path]:
-    """The writer appends and memory-maps, which a bucket cannot do."""
-    if is_local(folder):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as local:
-        yield Path(local)
-        for each in Path(local).iterdir():
-            each.copy(folder / each.name)
 
 
 def _describe(corpus: Corpus) -> None:

@@ -1,29 +1,30 @@
 """pretrain: a corpus to a run."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
-from bertjax import runs, runtime
+from bertjax import cost, hosts, runs, runtime
 from bertjax.bert import Bert, load
+from bertjax.config import Objective
+from bertjax.data.corpus import Corpus
 from bertjax.data.rows import Rows
 from bertjax.data.sources import Sources
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.activations import activation_name
 from bertjax.model.heads import abstract_network
-from bertjax.presets import Recipe, held_out_sample, make_cadence, make_recipe
-from bertjax.settings import PretrainSettings
+from bertjax.presets import Phase, Recipe, held_out_sample, make_cadence, make_recipe
+from bertjax.settings import PlanSettings, PretrainSettings
 from bertjax.tasks.pretraining import SCORES, Pretraining, heads_for, held_out_rows, objective_of
-from bertjax.training.fit import Judge, fit
-from bertjax.training.loop import Trainer
+from bertjax.training import checkpoint
+from bertjax.training.fit import Run, Stage
 from bertjax.weights import weights_of, with_weights
-from bertjax.workflows.common import (
-    announce,
-    choose_layout,
-    initial_weights,
-    open_corpus,
-    weights_fingerprint,
-)
+from bertjax.workflows.common import announce, initial_weights, open_corpus, weights_fingerprint
+from bertjax.workflows.devices import arrange, trainer_for
+from bertjax.workflows.planning import work_of
+
+_WARNED_DAYS = 14
 
 
 def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = None, **settings: Any) -> Bert:
@@ -34,54 +35,68 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
     """
     if settings.get("activation") is not None:
         settings["activation"] = activation_name(settings["activation"])
-    chosen = PretrainSettings.given(settings)
-    folder = as_path(out)
-    runs.require_usable(folder)
+    chosen, folder = PretrainSettings.given(settings), as_path(out)
     runtime.set_up()
-    start = None if init is None else load(init)
-    objective = chosen.objective or (objective_of(start.network) if start else "mlm+nsp")
-    recipe = make_recipe(chosen, objective, start.config if start else None)
+    hosts.connect(chosen)
+    with runs.claimed(folder):
+        start = None if init is None else hosts.together(lambda: load(init))
+        objective = chosen.objective or (objective_of(start.network) if start else "mlm+nsp")
+        recipe = make_recipe(chosen, objective, start.config if start else None)
+        text = open_corpus(corpus, folder, init, start.tokenizer if start else None, shared=True)
+        if start is None:
+            recipe = replace(recipe, model=replace(recipe.model, vocab_size=len(text.tokenizer)))
+        ways = [arrange(work_of(recipe.model, each), chosen) for each in recipe.phases]
+        heads, origin = heads_for(objective), weights_fingerprint(start) if start else None
+        runs.open_run(folder, recipe, heads, text.tokenizer, corpus=text.fingerprint, init=origin)
 
-    text = open_corpus(corpus, folder, init, start.tokenizer if start else None)
-    if start is None:
-        recipe = replace(recipe, model=replace(recipe.model, vocab_size=len(text.tokenizer)))
-    rows = Rows(text.train, text.tokenizer, recipe.rows)
-    layout = choose_layout(recipe.model, recipe.batch_size, chosen.seq_len, rows.predicted, chosen.accumulate)
-    heads = heads_for(objective)
-    origin = weights_fingerprint(start) if start else None
-    runs.open_run(folder, recipe, heads, text.tokenizer, corpus=text.fingerprint, init=origin)
-
-    held_out = held_out_rows(text, objective, chosen.seq_len)
-    task = Pretraining(rows, held_out, recipe.batch_size, *held_out_sample(chosen, recipe.batch_size))
-    network = abstract_network(recipe.model, heads, dtype=runtime.matmul_type(chosen.precision))
-    trainer = Trainer(network, task, layout)
-    announce(Bert(network, text.tokenizer), layout)
-    _announce(recipe, task)
-    weights, result = fit(
-        trainer,
-        lambda: initial_weights(network, chosen.seed, weights_of(start.network) if start else {}),
-        recipe.optimizer,
-        chosen.seed,
-        make_cadence(chosen),
-        Judge(lambda weights, final: trainer.score(weights, task.held_out(final))),
-        folder,
-    )
-    bert = Bert(
-        with_weights(abstract_network(recipe.model, heads), weights), text.tokenizer, seq_len=chosen.seq_len
-    )
+        network = abstract_network(recipe.model, heads)
+        announce(Bert(network, text.tokenizer), ways[0])
+        stages = [_stage(*each, text, objective, chosen) for each in zip(recipe.phases, ways, strict=True)]
+        _announce(recipe, ways, checkpoint.latest_step(folder) if hosts.is_first() else 0)
+        # Guessing gives a loss of ln(vocabulary).
+        limit = 5 * math.log(recipe.model.vocab_size)
+        run = Run(folder, stages, recipe.optimizer, chosen.seed, make_cadence(chosen), loss_limit=limit)
+        weights, result = run.fit(
+            lambda: initial_weights(network, chosen.seed, weights_of(start.network) if start else {})
+        )
+    bert = Bert(with_weights(network, weights), text.tokenizer, seq_len=recipe.phases[-1].rows.seq_len)
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
 
 
-def _announce(recipe: Recipe, task: Pretraining) -> None:
-    rows, optimizer = task.train, recipe.optimizer
-    log.info(
-        f"Training: {recipe.rows.objective}, {optimizer.steps:,} steps of {recipe.batch_size} x "
-        f"{recipe.rows.seq_len} tokens ({optimizer.steps * recipe.batch_size / rows.per_epoch:,.2f} epochs), "
-        f"peak rate {optimizer.lr:g} after {optimizer.warmup_steps:,} steps."
-    )
-    for part, each in ("training", rows), ("held-out", task.valid):
-        if each.planner.pairs and each.planner.dominated:
+def _stage(
+    phase: Phase, way: cost.Execution, text: Corpus, objective: Objective, chosen: PretrainSettings
+) -> Stage:
+    rows, length = Rows(text.train, text.tokenizer, phase.rows), phase.rows.seq_len
+    held_out, sample = held_out_rows(text, objective, length), held_out_sample(chosen, phase.batch_size)
+    trainer = trainer_for(way, Pretraining(rows, phase.batch_size, phase.steps.start), heads_for(objective))
+    epochs = len(phase.steps) * phase.batch_size / rows.per_epoch
+    shape = f"{len(phase.steps):,} steps of {phase.batch_size} x {length} tokens ({epochs:,.2f} epochs)"
+    log.info(f"Then: {shape}, {way}." if phase.steps.start else f"Training: {objective}, {shape}.")
+    for part, each in ("training", rows), ("held-out", held_out):
+        if each.planner.pairs and each.planner.dominated and not phase.steps.start:
             log.info(
                 "The %s text is mostly one document, so random sentences come from far away in it.", part
             )
+    return Stage(
+        trainer,
+        phase.steps,
+        lambda weights, final: trainer.score(weights, min(sample[final], held_out.per_epoch), held_out.batch),
+        way.mfu_per_token,
+    )
+
+
+def _announce(recipe: Recipe, ways: list[cost.Execution], done: int) -> None:
+    log.info(
+        "Optimizer: {optimizer}, peak rate {lr:g} after {warmup_steps:,} steps.".format_map(
+            vars(recipe.optimizer)
+        )
+    )
+    left = [len(range(max(done, each.steps.start), each.steps.stop)) for each in recipe.phases]
+    seconds = [way.seconds(PlanSettings.utilisation) for way in ways]
+    days = sum(steps * (each or 0) for steps, each in zip(left, seconds, strict=True)) / 86_400
+    if days >= _WARNED_DAYS:
+        log.warning(
+            f"this run will take roughly {days / 7:,.0f} weeks on {ways[0].hardware}. `bertjax plan` gives "
+            "the time on other devices. Ctrl-C saves and stops, and the run can go on there."
+        )
