@@ -149,7 +149,6 @@ class RowConfig(Settings):
 class OptimizerConfig(Settings):
     """The defaults are the paper's."""
 
-    optimizer: OptimizerName = "adamw"
     steps: int = 1_000_000
     lr: float = 1e-4
     warmup_steps: int = 10_000
@@ -158,6 +157,7 @@ class OptimizerConfig(Settings):
     clip_norm: float = 1.0
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-6
+    optimizer: OptimizerName = "adamw"
     frozen: tuple[str, ...] = ()
     """Weights whose names start with one of these stay as they are."""
 

@@ -79,8 +79,11 @@ class Execution:
 
     @property
     def scan(self) -> bool:
-        """A loop compiles far sooner than its layers written out, and runs a little slower."""
-        return self.work.model.layers > _UNROLLED_LAYERS
+        """A loop compiles far sooner than its layers written out, and runs a little slower.
+
+        It also keeps XLA from recomputing all layers at once, which would save no memory.
+        """
+        return self.remat or self.work.model.layers > _UNROLLED_LAYERS
 
     @property
     def device_rows(self) -> int:

@@ -1,5 +1,6 @@
 """A run's folder: everything needed to use it or resume it. docs/formats.md describes the files."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -63,7 +64,9 @@ def _lock(folder: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         raise UsageError(f"another command is training in {folder}. Stop it, or use another --out.") from None
-    except NotImplementedError:
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK):  # As on some clusters' shared disks.
+            raise
         log.warning("%s cannot be locked, so start no second command in it.", folder)
     try:
         yield

@@ -1,15 +1,19 @@
 import os
 import random
+import shutil
+import socket
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 
 import jax
 import numpy as np
-from flax import nnx
 
 import bertjax as bj
 from bertjax.config import TaskConfig
 from bertjax.data.corpus import Split
+from bertjax.model.heads import abstract_network
 from bertjax.settings import TableSettings
 from bertjax.tasks.catalog import task_for
 from bertjax.tokenizer import Specials
@@ -56,9 +60,9 @@ def sequences(batch):
             yield row, np.flatnonzero(ids == number)
 
 
-def lively_network(config, heads=("mlm", "nsp"), dtype="float32"):
+def lively_network(config, heads=("mlm", "nsp"), dtype="float32", **options):
     """Every weight random and large: at their initial values, a swapped bias or a wrong mask hardly shows."""
-    network = nnx.eval_shape(lambda: bj.Network(config, heads, rngs=nnx.Rngs(0), dtype=np.dtype(dtype)))
+    network = abstract_network(config, heads, dtype=np.dtype(dtype), **options)
     rng = np.random.default_rng(0)
     weights = {
         name: 0.2 * rng.standard_normal(each.shape, np.float32) + np.float32(name.endswith("scale"))
@@ -102,23 +106,68 @@ def flags(settings):
     return [str(part) for name, value in settings.items() for part in ("--" + name.replace("_", "-"), value)]
 
 
-def command(*arguments, devices=1):
+def command(*arguments, devices=1, module="bertjax", **options):
     """A started `bertjax` process."""
     return subprocess.Popen(
-        [sys.executable, "-m", "bertjax", *map(str, arguments)],
+        [sys.executable, "-m", module, *map(str, arguments)],
         env=os.environ
         | {"JAX_NUM_CPU_DEVICES": str(devices)}
         | ({"JAX_PLATFORMS": "cpu"} if devices > 1 else {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        **options,
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextmanager
+def hosts(count, *arguments, **options):
+    """The same command in that many processes, which meet on loopback. None outlives the block."""
+    meeting = flags({"coordinator": f"127.0.0.1:{free_port()}", "num_processes": count})
+    joining = [[*meeting, "--process-id", n] if count > 1 else [] for n in range(count)]
+    processes = [command(*arguments, *each, **options) for each in joining]
+    try:
+        yield processes
+    finally:
+        for each in processes:
+            with each:
+                each.kill()
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 400
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def finish(process):
     out, err = process.communicate(timeout=400)
     assert process.returncode == 0, err
     return out, err
+
+
+def weights(model):
+    return weights_of(bj.load(model).network)
+
+
+def cut_back(run, folder, step):
+    """A copy of the run as if it had died after saving `step`."""
+    shutil.copytree(run, folder)
+    for each in (folder / "checkpoints").iterdir():
+        if int(each.name) > step:
+            shutil.rmtree(each)
+    return folder
+
+
+def saved_steps(run):
+    return sorted(int(each.name) for each in (run / "checkpoints").glob("*") if each.name.isdigit())
 
 
 def files_of(folder):

@@ -7,6 +7,7 @@ import bertjax as bj
 from bertjax.model.heads import abstract_network
 from bertjax.training.optimizer import clip_by_global_norm, learning_rate
 from bertjax.weights import weights_of
+from tests.helpers import assert_trees_close
 
 
 def test_the_rate_follows_the_papers_schedule():
@@ -31,3 +32,24 @@ def test_everything_but_biases_and_layer_norm_is_decayed(decay, l2, expected):
 def test_clipping_bounds_the_norm_over_all_weights(scale, expected):
     clipped, _ = clip_by_global_norm(1).update([np.float32(3 * scale), np.float32(4 * scale)], ())
     np.testing.assert_allclose(clipped, expected, rtol=1e-6)
+
+
+def test_lamb_follows_algorithm_2_of_you_et_al():
+    rng = np.random.default_rng(0)
+    weights = {"matrix": rng.standard_normal((3, 4), np.float32), "bias": np.zeros(4, np.float32)}
+    config = bj.OptimizerConfig(optimizer="lamb", steps=10, lr=0.1, warmup_steps=0, clip_norm=0)
+    optimizer = bj.make_optimizer(config)
+    state, expected, moments = optimizer.init(weights), dict(weights), dict.fromkeys(weights, (0, 0))
+    for t in range(1, 4):
+        gradients = {name: rng.standard_normal(each.shape, np.float32) for name, each in weights.items()}
+        updates, state = optimizer.update(gradients, state, weights)
+        weights = optax.apply_updates(weights, updates)
+        for name, x in expected.items():
+            m, v = moments[name]
+            m, v = moments[name] = 0.9 * m + 0.1 * gradients[name], 0.999 * v + 0.001 * gradients[name] ** 2
+            direction = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-6)
+            if name == "matrix":
+                direction += 0.01 * x
+                direction *= np.linalg.norm(x) / np.linalg.norm(direction)
+            expected[name] = x - 0.1 * (11 - t) / 10 * direction
+    assert_trees_close(weights, expected, 1e-5)

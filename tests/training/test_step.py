@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from functools import partial
-
 import jax
 import numpy as np
 import optax
@@ -11,14 +6,14 @@ import torch
 import transformers
 
 import bertjax as bj
+from bertjax import runtime
 from bertjax.batch import Batch, Targets
 from bertjax.tasks.pretraining import Pretraining
 from bertjax.training.loop import Trainer
 from bertjax.training.metrics import read_records
-from bertjax.training.sharding import Layout, all_devices, passes_needed
-from bertjax.training.step import State, train_step
+from bertjax.training.sharding import Layout
 from bertjax.weights import weights_of
-from tests.helpers import TINY_HUB_MODEL, assert_trees_close, sequences
+from tests.helpers import TINY_HUB_MODEL, assert_trees_close, command, finish, sequences
 from tests.training.gradients import gradients_of, packed_rows, small_network
 
 NO_DROPOUT = {"dropout": 0, "attention_dropout": 0}
@@ -51,21 +46,22 @@ def test_packed_rows_give_the_loss_and_gradients_of_their_sequences_unpacked(obj
     assert_trees_close(gradients_of(network, batch), gradients_of(network, unpacked(batch)), 2e-5)
 
 
-def test_passes_give_the_loss_and_gradients_of_one_even_with_dropout():
-    batch = packed_rows().batch(range(13))
-    assert_trees_close(
-        gradients_of(small_network(), batch, passes=3), gradients_of(small_network(), batch), 2e-5
-    )
+@pytest.fixture(scope="module")
+def plain():
+    """With dropout, on one device, in one pass."""
+    return gradients_of(small_network(layers=3), packed_rows().batch(range(13)))
 
 
-def test_eight_devices_give_the_loss_and_gradients_of_one_even_with_dropout(tmp_path):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    subprocess.run(
-        [sys.executable, "-m", "tests.training.gradients", tmp_path / "8.npz"], env=environment, check=True
-    )
-    on_eight = dict(np.load(tmp_path / "8.npz"))
-    assert on_eight.pop("devices") == 8
-    assert_trees_close(on_eight, gradients_of(small_network(), packed_rows().batch(range(13))), 2e-5)
+@pytest.mark.parametrize(("passes", "options"), [(3, {}), (1, {"remat": True}), (1, {"scan": True})])
+def test_passes_remat_and_scan_leave_the_loss_and_gradients_as_they_are(plain, passes, options):
+    network = small_network(layers=3, options=options)
+    assert_trees_close(gradients_of(network, packed_rows().batch(range(13)), passes), plain, 2e-5)
+
+
+def test_eight_devices_give_the_loss_and_gradients_of_one_also_with_fsdp(plain, tmp_path):
+    finish(command(tmp_path, module="tests.training.gradients", devices=8))
+    for name in "copies", "fsdp":
+        assert_trees_close(dict(np.load(tmp_path / f"{name}.npz")), plain, 2e-5)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
@@ -79,26 +75,9 @@ def test_bfloat16_gives_nearly_the_gradients_of_float32(monkeypatch, backend):
     assert 0 < max(error for name, error in errors.items() if not name.endswith("key.bias")) < 0.05
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_the_whole_step_lowers_for_accelerators(monkeypatch, platform):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    network, optimizer = small_network("bfloat16"), bj.make_optimizer(bj.OptimizerConfig())
-    state = State(weights_of(network), jax.eval_shape(optimizer.init, weights_of(network)))
-    batch = Layout(all_devices(), 2).shard(packed_rows().batch(range(8)))
-    step = jax.jit(partial(train_step, network, Pretraining.measure, optimizer))
-    program = step.trace(state, batch, 0, 0).lower(lowering_platforms=(platform,)).as_text()
-    products = [line for line in program.splitlines() if "dot_general" in line]
-    assert sum("xbf16>" in each for each in products) > 0.9 * len(products)
-
-
 def test_a_batch_without_targets_gives_zeros_not_nan():
     empty = jax.tree.map(np.zeros_like, packed_rows().batch(range(13)))
     assert all((each == 0).all() for each in gradients_of(small_network(), empty).values())
-
-
-@pytest.mark.parametrize(("rows", "fit", "passes"), [(32, 40, 1), (256, 12, 32), (7, 3, 3), (4, 0, 4)])
-def test_passes_fit_memory_and_avoid_padding(rows, fit, passes):
-    assert passes_needed(rows, fit) == passes
 
 
 def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path):
@@ -151,10 +130,25 @@ def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path):
     np.testing.assert_allclose(trained, model.bert.embeddings.word_embeddings.weight.detach(), atol=1e-4)
 
 
-def test_a_step_reuses_the_memory_of_the_state_before_it():
-    rows, network = packed_rows(), small_network(layers=1)
-    trainer, optimizer = Trainer(network, Pretraining(rows, rows, 4), Layout(all_devices())), optax.sgd(0.1)
+def first_step(rows=4):
+    network, optimizer = small_network(layers=1), optax.sgd(0.1)
+    trainer = Trainer(network, Pretraining(packed_rows(), rows), Layout.of_all_hosts())
     state = trainer.start(weights_of(network), optimizer)
     (step,) = trainer.steps(state, optimizer, 0, range(1))
+    return trainer, state, step
+
+
+def test_a_step_reuses_the_memory_of_the_state_before_it():
+    _, state, step = first_step()
     assert all(each.is_deleted() for each in state.weights.values())
-    assert step.tokens == np.count_nonzero(rows.batch(range(4)).inputs.sequence_ids)
+    assert step.scalars["tokens"] == np.count_nonzero(packed_rows().batch(range(4)).inputs.sequence_ids)
+
+
+def test_a_step_that_turns_out_not_to_fit_is_divided_further(monkeypatch):
+    needs, (_, _, whole) = iter([2**60, 0, 2**60]), first_step()
+    monkeypatch.setattr(runtime, "bytes_needed", lambda _: next(needs))
+    trainer, _, step = first_step()
+    assert trainer.program.passes == 2
+    assert_trees_close(step.state.weights, whole.state.weights, 1e-5)
+    with pytest.raises(bj.UsageError, match="not even one row"):
+        first_step(rows=1)

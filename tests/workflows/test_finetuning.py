@@ -22,6 +22,7 @@ from tests.helpers import (
     finish,
     flags,
     lively_bert,
+    saved_steps,
     toy_sentence,
 )
 
@@ -118,7 +119,7 @@ def test_an_interrupted_run_ends_the_same_and_keeps_its_best_epoch(start, tuned,
     resumed = run()
     assert tuned[1].summary["best_epoch"] == 3
     assert_trees_close(seen[-1], weights_of(tuned[1].network), 0)
-    assert sorted(each.name for each in (tmp_path / "checkpoints").iterdir()) == ["20", "30"]
+    assert saved_steps(tmp_path) == [20, 30]
     for bert in resumed, run(), bj.load(tmp_path):
         assert_trees_close(weights_of(bert.network), seen[1], 0)
     assert (resumed.summary["best_epoch"], resumed.summary["accuracy"]) == (2, 0.9)

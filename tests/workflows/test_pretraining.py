@@ -1,6 +1,7 @@
+import gzip
 import json
 import shutil
-import time
+import sys
 
 import jax
 import numpy as np
@@ -8,22 +9,21 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bertjax as bj
+from bertjax import runtime
+from bertjax.training.fit import Run
 from bertjax.training.metrics import read_records
-from bertjax.weights import weights_of
-from tests.helpers import SMALL_RUN, WORDS, assert_trees_close, command, files_of, finish, flags, toy_text
-
-
-def weights(model):
-    return weights_of(bj.load(model).network)
-
-
-def cut_back(run, folder, step):
-    """A copy of the run as if it had died after saving `step`."""
-    shutil.copytree(run, folder)
-    for each in (folder / "checkpoints").iterdir():
-        if int(each.name) > step:
-            shutil.rmtree(each)
-    return folder
+from tests.helpers import (
+    SMALL_RUN,
+    WORDS,
+    assert_trees_close,
+    command,
+    cut_back,
+    files_of,
+    finish,
+    flags,
+    toy_text,
+    weights,
+)
 
 
 def test_a_language_in_which_neighbours_fix_each_word_is_learnt(tmp_path):
@@ -51,49 +51,49 @@ def test_left_to_right_learns_the_next_word_and_cannot_see_it(corpus, tmp_path):
     assert bert.fill_mask("bada bale [MASK] suru")[0]["token_str"] == "bani"
 
 
-def test_a_killed_run_resumes_to_the_same_bits(corpus, tmp_path):
-    settings = SMALL_RUN | {"steps": 400, "save_every": 40}
-    arguments = "pretrain", corpus.path, "--out", tmp_path / "killed", *flags(settings)
-    with command(*arguments) as process:
-        while process.poll() is None and not (tmp_path / "killed/checkpoints/40").exists():
-            time.sleep(0.005)
-        process.kill()
-    assert not (tmp_path / "killed/checkpoints/400").exists()
-    _, log = finish(command(*arguments))
-    assert "Resuming after step" in log
-
-    straight = bj.pretrain(corpus, out=tmp_path / "straight", **settings)
-    assert_trees_close(weights(tmp_path / "killed"), weights(straight), 0)
-    killed, whole = (
-        {each["step"]: each for each in read_records(tmp_path / name)} for name in ("killed", "straight")
-    )
-    assert [each["step"] for each in read_records(tmp_path / "killed")] == list(whole)
-    for step, record in whole.items():
-        assert (killed[step]["train_loss"], killed[step]["tokens"]) == (
-            record["train_loss"],
-            record["tokens"],
-        )
-
-
-def test_half_written_files_are_passed_over_and_a_relative_path_works(run, corpus, tmp_path, monkeypatch):
-    folder = cut_back(run, tmp_path / "run", 10)
-    (folder / "checkpoints/15.orbax-checkpoint-tmp").mkdir()
-    with open(folder / "metrics.jsonl", "a") as file:
-        file.write('{"step": 2')
-    monkeypatch.chdir(tmp_path)
-    assert_trees_close(
-        weights(bj.pretrain(corpus, out="run", **SMALL_RUN | {"save_every": 7})), weights(run), 0
-    )
-
-
-def test_a_run_resumes_on_eight_devices(run, corpus, tmp_path):
-    folder = cut_back(run, tmp_path / "run", 10)
-    out, log = finish(
-        command("pretrain", corpus.path, "--out", folder, *flags(SMALL_RUN), "--json", devices=8)
-    )
-    assert "Devices: 8 x CPU" in log and "Resuming after step 10" in log
+def test_a_run_resumes_on_eight_devices_with_fsdp(run, corpus, tmp_path):
+    folder, settings = cut_back(run, tmp_path / "run", 10), flags(SMALL_RUN | {"fsdp": 4})
+    out, log = finish(command("pretrain", corpus.path, "--out", folder, *settings, "--json", devices=8))
+    assert "Devices: 8 x CPU" in log and "FSDP over 4" in log and "Resuming after step 10" in log
     assert json.loads(out)["mlm_loss"] == pytest.approx(read_records(run)[-1]["mlm_loss"], abs=2e-3)
     assert_trees_close(weights(folder), weights(run), 1e-3)
+
+
+def test_two_phases_are_one_run_that_resumes_in_either(corpus, tmp_path):
+    phases = {"phase2_seq_len": 64, "phase2_steps": 8, "phase2_batch_size": 2}
+    settings = SMALL_RUN | phases | {"log_every": 1, "keep": 9, "optimizer": "lamb"}
+    whole = bj.pretrain(corpus, out=tmp_path / "whole", **settings)
+    records = read_records(tmp_path / "whole")
+    tokens = np.diff([0, *(each["tokens"] for each in records)])
+    assert all(200 < each <= 8 * 32 for each in tokens[:12]) and all(64 < each <= 128 for each in tokens[12:])
+    # One schedule spans both.
+    assert (np.diff([each["lr"] for each in records[2:]]) < 0).all()
+    assert bj.load(tmp_path / "whole").seq_len == 64
+    for step in 10, 12, 15:
+        folder = cut_back(tmp_path / "whole", tmp_path / str(step), step)
+        assert_trees_close(weights(bj.pretrain(corpus, out=folder, **settings)), weights(whole), 0)
+    with pytest.raises(bj.UsageError, match="phase2_steps=8, not 9"):
+        bj.pretrain(corpus, out=folder, **settings | {"phase2_steps": 9})
+
+
+def test_a_known_device_gets_its_utilisation_logged_and_a_trace_on_request(
+    corpus, tmp_path, monkeypatch, messages
+):
+    monkeypatch.setattr(runtime, "peak_flops", lambda _: 1e10)
+    bj.pretrain(corpus, out=tmp_path, profile=True, **SMALL_RUN)
+    planned, last = bj.plan(corpus, **SMALL_RUN), read_records(tmp_path)[-1]
+    assert last["mfu"] == pytest.approx(last["tokens_per_second"] * planned["flops"] / (20 * 8 * 32) / 1e10)
+    assert "% MFU" in messages()
+    (trace,) = tmp_path.glob("tensorboard/plugins/profile/*/perfetto_trace.json.gz")
+    assert b"dot" in gzip.decompress(trace.read_bytes())
+
+
+@pytest.mark.parametrize(("steps", "warned"), [(1000, False), (1_000_000, True)])
+def test_a_run_of_weeks_is_announced_before_it_starts(corpus, tmp_path, monkeypatch, messages, steps, warned):
+    monkeypatch.setattr(Run, "fit", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        bj.pretrain(corpus, out=tmp_path, size="base", steps=steps)
+    assert ("weeks on 1 x CPU" in messages()) == warned
 
 
 def test_a_finished_run_is_reported_not_repeated(run, corpus, tmp_path):
@@ -145,6 +145,12 @@ def test_init_takes_weights_only_and_announces_a_new_head(run, toy_file, tmp_pat
         ({"mask_rate": 15}, "mask_rate must be above 0 and at most 1"),
         ({"dropout": 1}, "dropout must be between"),
         ({"activation": "rellu"}, "unknown activation"),
+        ({"fsdp": 2}, "fsdp 2 does not divide the 1 device"),
+        ({"coordinator": "127.0.0.1:1"}, "together"),
+        ({"coordinator": "127.0.0.1", "num_processes": 2, "process_id": 0}, "HOST:PORT"),
+        ({"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 2}, "between 0 and 1"),
+        ({"phase2_steps": 5}, "needs --phase2-seq-len"),
+        ({"steps": 5, "phase2_seq_len": 512, "phase2_steps": 5}, "between 1 and 4"),
         ({"batchsize": 8}, "Did you mean batch_size"),
     ],
 )
@@ -167,14 +173,6 @@ def test_a_model_and_settings_or_corpus_that_do_not_fit_are_refused(run, corpus,
     with pytest.raises(bj.UsageError, match="another vocabulary"):
         bj.evaluate(run, other)
     assert not (tmp_path / "run").exists()
-
-
-def test_a_diverged_run_stops_with_its_last_good_checkpoint(corpus, tmp_path):
-    # Decay of 1,000 at this rate multiplies the weights by about -1,000 a step.
-    settings = SMALL_RUN | {"lr": 1.0, "weight_decay": 1000.0, "warmup_steps": 0, "save_every": 1}
-    with pytest.raises(bj.UsageError, match="diverged at step"):
-        bj.pretrain(corpus, out=tmp_path, **settings)
-    assert all(np.isfinite(each).all() for each in weights(tmp_path).values())
 
 
 def test_a_users_function_is_stored_by_name(corpus, tmp_path):

@@ -1,0 +1,64 @@
+import math
+import re
+from dataclasses import replace
+
+import jax
+import pytest
+from jax.sharding import AbstractMesh, AxisType
+
+from bertjax import cost, hardware
+from bertjax.training.sharding import AXES, Layout
+from tests.helpers import command, finish
+from tests.training.abstract import chosen_way, traced_step
+
+
+def layout_of(way):
+    shape = way.hardware.devices // way.fsdp, way.fsdp
+    return Layout(AbstractMesh(shape, AXES, (AxisType.Auto,) * 2))
+
+
+@pytest.mark.parametrize(("size", "chips"), [("base", 8), ("base", 256), ("large", 8), ("large", 256)])
+def test_the_whole_step_lowers_for_a_tpu_slice_with_its_state_divided(monkeypatch, size, chips):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    settings = {"size": size, "batch_size": 256, "seq_len": 512, "attention_dropout": 0, "fsdp": chips}
+    way = chosen_way(hardware.named(f"v5e-{chips}"), **settings)
+    step, state = traced_step(way, layout_of(way))
+    program = step.lower(lowering_platforms=("tpu",)).as_text()
+    assert f"mhlo.num_partitions = {chips}" in program
+    assert "splash_mha_fwd" in program and "splash_mha_dkv" in program
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert sum("xbf16>" in each for each in products) > 0.9 * len(products)
+    assert "x30592xbf16>" in program
+
+    held = sum(4 * math.prod(each.sharding.shard_shape(each.shape)) for each in jax.tree.leaves(state))
+    # Vectors stay whole. They are a thousandth of the weights.
+    assert 1 / chips < held / (12 * cost.pretraining_parameters(way.work.model)) < 1 / chips + 0.002
+
+
+def test_the_whole_step_lowers_for_gpus(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    # JAX asks cuDNN for its version before it lowers that kernel.
+    way = replace(chosen_way(hardware.named("h100-8"), size="mini", fsdp=2, accumulate=2), fused=False)
+    program = traced_step(way, layout_of(way))[0].lower(lowering_platforms=("cuda",)).as_text()
+    assert "x30592xbf16>" in program and "all_gather" in program
+
+
+def test_the_program_does_not_grow_with_the_layers_of_a_deep_model():
+    def products(layers):
+        way = chosen_way(hardware.named("v5e-8"), layers=layers)
+        return traced_step(way, layout_of(way))[0].lower(lowering_platforms=("tpu",)).as_text().count("dot_")
+
+    assert products(24) == products(48) <= products(2)
+
+
+@pytest.mark.parametrize("size", ["tiny", pytest.param("base", marks=pytest.mark.slow)])
+def test_compiled_for_eight_devices_only_weights_and_sums_pass_between_them(size):
+    # No side of a weight is a multiple of 11 or 13, so any array by row or by column stands out.
+    flags = f"{{'size': {size!r}, 'batch_size': 88, 'seq_len': 104, 'fsdp': 4, 'accumulate': 1}}"
+    program, _ = finish(command("text", flags, module="tests.training.abstract", devices=8))
+    found = re.findall(r"= (.+?) (all-\w+|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\(", program)
+    assert {"all-gather", "reduce-scatter", "all-reduce"} == {kind for _, kind in found}
+    sides = {
+        int(n) for types, _ in found for each in re.findall(r"\[([\d,]+)\]", types) for n in each.split(",")
+    }
+    assert 30_522 in sides and not [each for each in sides if each % 11 == 0 or each % 13 == 0]
