@@ -6,7 +6,8 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -51,6 +52,18 @@ def _show(result: dict[str, Any], json: bool) -> None:
             )
 
 
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The libraries that connect hosts greet on stdout, which is for the result alone."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+
+
 def prepare(
     sources: Annotated[list[str], tyro.conf.arg(metavar="SOURCE...")],
     /,
@@ -90,7 +103,9 @@ def pretrain(
         out: The run's folder.
         init: Start from this model's weights: a run folder, a Hugging Face folder or a Hub name.
     """
-    _show(bj.pretrain(corpus, out=out, init=init, **asdict(settings)).summary, json)
+    with _stdout_to_stderr():
+        bert = bj.pretrain(corpus, out=out, init=init, **asdict(settings))
+    _show(bert.summary, json)
 
 
 def plan(
@@ -134,9 +149,9 @@ def finetune(
         dev: Examples that choose the best epoch. Default: a tenth of --train is held out.
         out: The run's folder.
     """
-    _show(
-        bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **asdict(settings)).summary, json
-    )
+    with _stdout_to_stderr():
+        bert = bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **asdict(settings))
+    _show(bert.summary, json)
 
 
 def evaluate(

@@ -5,7 +5,7 @@ import pytest
 
 import bertjax as bj
 from bertjax import runtime
-from tests.helpers import SMALL_RUN, toy_text
+from tests.helpers import SMALL_RUN, free_port, toy_text
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -66,3 +66,31 @@ def hub():
 @pytest.fixture
 def messages(capsys):
     return lambda: capsys.readouterr().err
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path):
+    """gs://bucket on loopback, for subprocesses. No client looks for credentials or for a cloud."""
+    from gcp_storage_emulator.server import create_server
+
+    port = free_port()
+    address = f"http://127.0.0.1:{port}"
+    variables = {
+        "STORAGE_EMULATOR_HOST": address,
+        "FSSPEC_GCS": '{"token": "anon"}',
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "GCSFS_NO_TELEMETRY": "1",
+        "NO_GCE_CHECK": "true",
+        # A file that does not exist ends Google's search for credentials at its first step.
+        "GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path / "no-credentials"),
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+        "TENSORSTORE_GCS_BACKEND": "gcs",
+        "TENSORSTORE_GCS_HTTP_URL": address,
+        "TENSORSTORE_GCS_HTTP_VERSION": "v1",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    from gcsfs.core import GCSFileSystem
+
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
+        yield GCSFileSystem(token="anon", endpoint_url=address, use_listings_cache=False)

@@ -1,8 +1,9 @@
 """Real processes, which meet on loopback."""
 
 import json
+import re
+import sys
 
-import numpy as np
 import pytest
 
 import bertjax as bj
@@ -50,7 +51,8 @@ def test_several_processes_give_the_loss_curve_of_one(alone, toy_file, tmp_path,
 def test_a_run_goes_from_one_host_to_three_and_back(alone, corpus, tmp_path):
     three = cut_back(alone, tmp_path / "three", 10)
     with hosts(3, "pretrain", corpus.path, "--out", three, *flags(SETTINGS)) as processes:
-        assert "Resuming after step 10" in [finish(each) for each in processes][0][1]  # noqa: RUF015
+        _, logs = zip(*map(finish, processes), strict=True)
+    assert "Resuming after step 10" in logs[0]
     back = cut_back(three, tmp_path / "back", 15)
     bj.pretrain(corpus, out=back, **SETTINGS)
     for each in three, back:
@@ -61,7 +63,7 @@ def test_a_run_goes_from_one_host_to_three_and_back(alone, corpus, tmp_path):
 def test_each_host_builds_only_its_own_rows(corpus, tmp_path):
     settings = flags(SETTINGS | {"steps": 2})
     with hosts(2, "pretrain", corpus.path, "--out", tmp_path, *settings, module=__name__) as processes:
-        built = [finish(each)[0].splitlines()[:2] for each in processes]
+        built = [re.findall("rows (.*)", finish(each)[1])[:2] for each in processes]
     assert built == [["[0 1 2 3]", "[ 7  8  9 10]"], ["[4 5 6]", "[11 12 13]"]]
 
 
@@ -108,5 +110,5 @@ if __name__ == "__main__":  # The command line, printing the number of each row 
     from bertjax.cli import main
 
     build = bj.Rows.batch
-    bj.Rows.batch = lambda rows, numbers: print(np.asarray(numbers)) or build(rows, numbers)
+    bj.Rows.batch = lambda rows, numbers: print("rows", numbers, file=sys.stderr) or build(rows, numbers)
     main()

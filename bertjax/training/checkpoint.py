@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -84,12 +84,15 @@ def best_of(run: Path, step: int) -> Best | None:
 def _checksum(tree: Any) -> int:
     """The sum of all bits, which no division among devices changes. orbax would not notice a changed byte."""
 
-    def total(array: Any) -> Any:
-        if jax.default_backend() == "cpu" and array.is_fully_addressable:
-            array = np.asarray(array)  # Nothing to copy, and then nothing to compile.
-        return array.view(np.uint32).sum(dtype=np.uint32)
+    arrays = jax.tree.leaves(tree)
+    # On one CPU there is nothing to copy, and then nothing to compile.
+    here = jax.default_backend() == "cpu" and all(each.is_fully_addressable for each in arrays)
+    sums = _bit_sums(map(np.asarray, arrays)) if here else jax.device_get(jax.jit(_bit_sums)(arrays))
+    return sum(map(int, sums)) % 2**32
 
-    return sum(map(int, [total(each) for each in jax.tree.leaves(tree)])) % 2**32
+
+def _bit_sums(arrays: Iterable[Any]) -> list[Any]:
+    return [each.view(np.uint32).sum(dtype=np.uint32) for each in arrays]
 
 
 def _read(run: Path, step: int, like: Parts) -> Parts:

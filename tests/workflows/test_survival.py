@@ -45,19 +45,25 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(corpus, tm
     def drafts():
         return set((run / "checkpoints").glob("*tmp*"))
 
+    def has_saved():
+        return max(saved_steps(run), default=0) > step
+
+    def is_saving():
+        return bool(drafts() - before)
+
     for kill in range(kills):
         before, step = drafts(), max(saved_steps(run), default=0)
         with hosts(1, *arguments) as (process,):
             if kill % 5 == 4:  # While it starts, restores or compiles.
                 time.sleep(rng.uniform(0, 4))
             elif kill % 2:
-                wait_until(lambda: drafts() - before, process)  # noqa: B023
+                wait_until(is_saving, process)
                 time.sleep(rng.uniform(0, 0.01) * (kill > 1))
             else:
-                wait_until(lambda: max(saved_steps(run), default=0) > step, process)  # noqa: B023
+                wait_until(has_saved, process)
                 time.sleep(rng.uniform(0, 0.1))
         assert process.returncode == -signal.SIGKILL
-        unfinished += bool(drafts() - before)
+        unfinished += is_saving()
     assert unfinished >= kills // 4
     _, log = finish(command(*arguments))
     assert "Resuming after step" in log and "damaged" not in log and not drafts()
@@ -99,7 +105,7 @@ def test_ctrl_c_in_python_saves_and_the_run_goes_on_to_the_same_bits(run, corpus
     with pytest.raises(KeyboardInterrupt):
         bj.pretrain(corpus, out=tmp_path, **SMALL_RUN)
     assert saved_steps(tmp_path) == [5, 10, 13]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert_trees_close(weights(bj.pretrain(corpus, out=tmp_path, **SMALL_RUN)), weights(run), 0)
 
 
