@@ -4,7 +4,7 @@
     python benchmarks/pretrain.py base:256 --seq-len 512
 
 Each contender trains from random weights in a process of its own, on the same rows of the built-in corpus,
-with dropout 0.1, clipping and AdamW. transformers gets each advantage that it can use: ready-made rows with
+with the same dropout, clipping and AdamW. transformers gets each advantage that it can use: ready-made rows with
 no padding and no mask, fused AdamW, and the faster of two precisions. bertjax builds its rows as it goes.
 """
 
@@ -65,15 +65,15 @@ def load_rows(job):
 
 
 def timed(steps, seconds):
-    """Tokens a second. `steps` yields each step's tokens and a function that waits for it."""
+    """Tokens a second. `steps` yields each step's tokens, on the device: reading them waits for the step."""
     for _ in range(WARM_UP_STEPS):
-        next(steps)[1]()
-    tokens, started = 0, time.perf_counter()
-    for count, (more, wait) in enumerate(steps, 1):
-        tokens += more
-        if count >= 3 and time.perf_counter() - started > seconds:
-            wait()
-            return tokens / (time.perf_counter() - started)
+        int(next(steps))
+    tokens, started = [], time.perf_counter()
+    while len(tokens) < 3 or time.perf_counter() - started < seconds:
+        tokens.append(next(steps))
+    int(tokens[-1])
+    elapsed = time.perf_counter() - started
+    return sum(map(int, tokens)) / elapsed
 
 
 def run_bertjax(job):
@@ -82,25 +82,23 @@ def run_bertjax(job):
     runtime.set_up()
     import jax
 
-    from bertjax.model.heads import abstract_network, random_weights
+    from bertjax.model.heads import random_weights
+    from bertjax.presets import Phase
+    from bertjax.settings import RunSettings
     from bertjax.tasks.pretraining import Pretraining
-    from bertjax.training.loop import Trainer
-    from bertjax.workflows.common import choose_layout
+    from bertjax.workflows.devices import arrange, trainer_for
+    from bertjax.workflows.planning import work_of
 
-    rows, model = load_rows(job), bj.model_config(job["size"], vocab_size=VOCAB_SIZE)
-    network = abstract_network(model, ["mlm", "nsp"], dtype=runtime.matmul_type(job["precision"]))
-    trainer = Trainer(
-        network,
-        Pretraining(rows, rows, job["batch"]),
-        choose_layout(model, job["batch"], job["seq_len"], rows.predicted),
-    )
-    optimizer = bj.make_optimizer(bj.OptimizerConfig())
+    rows = load_rows(job)
+    model = bj.model_config(job["size"], vocab_size=VOCAB_SIZE, attention_dropout=job["attention_dropout"])
+    way = arrange(work_of(model, Phase(range(1), rows.config, job["batch"])), RunSettings())
+    print(f"bertjax, {job['size']}: {way}", file=sys.stderr)
+    trainer = trainer_for(way, Pretraining(rows, job["batch"]), ("mlm", "nsp"))
+    network, optimizer = trainer.program.network, bj.make_optimizer(bj.OptimizerConfig())
     steps = trainer.steps(trainer.start(random_weights(network, 0), optimizer), optimizer, 0, range(10**6))
-    rate = timed(((s.tokens, lambda s=s: jax.block_until_ready(s.scalars)) for s in steps), job["seconds"])
-    slots = rows.predicted + rows.planner.max_sequences
     return {
-        "rate": rate,
-        "flops": cost.training_flops(model, job["seq_len"], rows.predicted, slots),
+        "rate": timed((each.scalars["tokens"] for each in steps), job["seconds"]),
+        "flops": way.work.row_flops,
         "peak": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         "precision": np.dtype(network.encoder.dtype).name,
     }
@@ -120,6 +118,7 @@ def run_transformers(job):
         num_hidden_layers=shape.layers,
         num_attention_heads=shape.heads,
         intermediate_size=shape.ffn_width,
+        attention_probs_dropout_prob=job["attention_dropout"],
     )
     model = BertForPreTraining(config).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, eps=1e-6, weight_decay=0.01, fused=True)
@@ -153,7 +152,7 @@ def run_transformers(job):
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
-                yield batch[0].numel(), value.item
+                yield torch.full((), batch[0].numel(), device=device)
 
     predicted = job["seq_len"] if loss is shipped else len(batches[0][3]) / job["batch"]
     return {
@@ -183,7 +182,8 @@ def run_matmul(job):
                 started = time.perf_counter()
                 jax.block_until_ready([product(a, b) for _ in range(3)])
                 best = max(best, 3 * 2 * m * k * n / (time.perf_counter() - started))
-    return {"flops": best, "devices": runtime.describe_devices(), "cpu": cpu}
+    hardware = runtime.hardware()
+    return {"flops": best, "devices": str(hardware), "cpu": cpu, "makers": hardware.peak_flops}
 
 
 def run_batches(job):
@@ -213,7 +213,8 @@ def compare(job, contenders, rounds):
     results = {name: [] for name in contenders}
     limit = 0
     for _ in range(rounds):
-        limit = max(limit, in_own_process(contender="matmul")["flops"])
+        machine = in_own_process(contender="matmul")
+        limit = max(limit, machine["flops"])
         for name in contenders:
             tried = [in_own_process(**job, contender=name, precision=each) for each in precisions[name]]
             results[name].append(max(tried, key=lambda each: each["rate"]))
@@ -221,12 +222,14 @@ def compare(job, contenders, rounds):
     rates = {name: [each["rate"] for each in results[name]] for name in contenders}
     for name in contenders:
         rate, last = statistics.median(rates[name]), results[name][-1]
+        flops = rate / job["seq_len"] * last["flops"]
+        mfu = f" {flops / machine['makers']:.0%} |" if machine["makers"] else ""
         print(
             f"| {job['size']}, {job['batch']} | {CONTENDERS[name]} | {last['precision']} "
             f"| {rate:,.0f} ({min(rates[name]):,.0f} to {max(rates[name]):,.0f}) "
             f"| {statistics.median(rates['bertjax']) / rate:.2f}x "
             f"| {max(each['peak'] for each in results[name]) / 1e6:,.0f} "
-            f"| {rate / job['seq_len'] * last['flops'] / limit:.0%} of {limit / 1e9:,.0f} |",
+            f"| {flops / limit:.0%} of {limit / 1e9:,.0f} |{mfu}",
             flush=True,
         )
 
@@ -235,6 +238,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="SIZE:BATCH")
     parser.add_argument("--seq-len", type=int, default=128)
+    parser.add_argument("--attention-dropout", type=float, default=0.1, help="0 lets attention be fused")
     parser.add_argument("--seconds", type=float, default=8, help="of timed steps in each turn")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=["shipped", "sparse"])
@@ -247,12 +251,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         save_text(Path(folder), options.vocabulary)
         job = {"folder": folder, "seq_len": options.seq_len, "seconds": options.seconds}
+        job["attention_dropout"] = options.attention_dropout
         machine = in_own_process(contender="matmul")
         batches = in_own_process(**job, contender="batches")["rate"]
         print(f"{machine['devices']}, {os.cpu_count()} cores.")
         print(f"One core builds {batches:,.0f} tokens/s of batches.\n")
-        print("| Size, batch | Contender | Precision | Tokens/s | Lead | Peak MB | Of matmul GFLOP/s |")
-        print("| --- " * 7 + "|")
+        header = "| Size, batch | Contender | Precision | Tokens/s | Lead | Peak MB | Of matmul GFLOP/s |"
+        header += " MFU |" * bool(machine["makers"])
+        print(header, "| --- " * (header.count("|") - 1) + "|", sep="\n")
         usual = ["tiny:32", "mini:32", "base:8"] if machine["cpu"] else ["mini:256", "base:256"]
         for size, batch in (case.split(":") for case in options.cases or usual):
             case = job | {"size": size, "batch": int(batch)}

@@ -99,19 +99,35 @@ class Execution:
         return 12 * encoder_parameters(self.work.model) // self.fsdp
 
     @property
+    def activation_bytes(self) -> float:
+        """Of one pass. The factors here and in `bytes_per_device` are fitted to what XLA reports on a CPU."""
+        model, length = self.work.model, self.work.length
+        per_unit, per_score = (22, 8) if self.scan else (13.5, 6) if self.bfloat16 else (18.5, 7.3)
+        vectors = per_unit * (model.width + model.ffn_width)
+        scores = 2 * length if self.fused else per_score * model.heads * length
+        if self.remat:
+            per_token = 4 * model.width * model.layers + vectors + 0.45 * scores
+        else:
+            per_token = model.layers * (vectors + scores)
+        return self.pass_rows * (length * per_token + 6.2 * self.work.predicted * model.vocab_size)
+
+    @property
     def bytes_per_device(self) -> int:
-        return self.state_bytes + self._scratch_bytes(self.pass_rows)
+        model, divided, summed = self.work.model, self.fsdp > 1, self.passes > 1
+        weights, layers = encoder_parameters(model), model.layers * _layer_parameters(model)
+        tables = weights - layers
+        gradients = 4 * (tables + layers / (self.fsdp if self.scan else 1))
+        # Rounded or gathered, and kept for the backward pass.
+        copies = 3.2 * weights * ((self.bfloat16 or divided) and not self.remat)
+        stacked_and_summed = (6.8 * layers * self.scan + 4 * weights * summed) / self.fsdp
+        gathered_tables = tables * divided * (9.7 if summed else 3.8)
+        # Gradients grow while activations are freed, so the peak lies between the larger and their sum.
+        peak = (gradients**2.5 + (self.activation_bytes + copies) ** 2.5) ** 0.4
+        return round(self.state_bytes + stacked_and_summed + gathered_tables + peak)
 
     @property
     def fits(self) -> bool:
         return self.bytes_per_device <= USABLE * self.hardware.memory
-
-    def _scratch_bytes(self, rows: int) -> int:
-        model, length = self.work.model, self.work.length
-        layer = 10 * model.width + 3 * model.ffn_width + 3 * model.heads * length
-        return self.state_bytes // 3 + rows * 4 * (
-            model.layers * length * layer + 3 * self.work.predicted * model.vocab_size
-        )
 
     @property
     def peak_flops(self) -> float | None:
@@ -188,7 +204,5 @@ def _pass_counts(rows: int) -> list[int]:
 
 
 def _suits(way: Execution) -> bool:
-    if way.hardware.platform != "cpu":
-        return way.fits
-    for_rows = way._scratch_bytes(way.pass_rows) - way._scratch_bytes(0)
-    return way.fits and for_rows <= max(_CPU_PASS_BYTES, way.state_bytes)
+    lean = way.hardware.platform != "cpu" or way.activation_bytes <= max(_CPU_PASS_BYTES, way.state_bytes)
+    return way.fits and lean

@@ -1,11 +1,13 @@
 import os
+import threading
 from pathlib import Path
 
 import pytest
 
 import bertjax as bj
 from bertjax import runtime
-from tests.helpers import SMALL_RUN, free_port, toy_text
+from tests.bucket import Server
+from tests.helpers import SMALL_RUN, toy_text
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -69,12 +71,12 @@ def messages(capsys):
 
 
 @pytest.fixture
-def bucket(monkeypatch, tmp_path):
+def bucket(monkeypatch, tmp_path, request):
     """gs://bucket on loopback, for subprocesses. No client looks for credentials or for a cloud."""
-    from gcp_storage_emulator.server import create_server
-
-    port = free_port()
-    address = f"http://127.0.0.1:{port}"
+    server = Server()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    request.addfinalizer(server.shutdown)
+    address = f"http://127.0.0.1:{server.server_port}"
     variables = {
         "STORAGE_EMULATOR_HOST": address,
         "FSSPEC_GCS": '{"token": "anon"}',
@@ -92,5 +94,4 @@ def bucket(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     from gcsfs.core import GCSFileSystem
 
-    with create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
-        yield GCSFileSystem(token="anon", endpoint_url=address, use_listings_cache=False)
+    return GCSFileSystem(token="anon", endpoint_url=address, use_listings_cache=False)

@@ -10,12 +10,13 @@ from tests.helpers import SMALL_RUN, assert_trees_close, command, finish, flags,
 pytestmark = pytest.mark.slow
 
 
-def test_a_corpus_and_a_run_live_in_a_bucket(bucket, run, toy_file, tmp_path):
+def test_a_corpus_and_a_run_live_in_a_bucket(bucket, run, toy_file, tmp_path, monkeypatch):
     def bertjax(*arguments):
         return finish(command(*arguments))
 
     bertjax("prepare", toy_file, "--out", "gs://bucket/corpus")
     pretrain = "pretrain", "gs://bucket/corpus", "--out", "gs://bucket/run", *flags(SMALL_RUN)
+    monkeypatch.setenv("BERTJAX_CACHE", str(tmp_path / "another machine"))
     assert "Copying gs://bucket/corpus" in bertjax(*pretrain)[1]
     steps = {each.split("/")[3] for each in bucket.find("bucket/run/checkpoints")}
     assert steps == {"10", "15", "20"}
@@ -25,6 +26,7 @@ def test_a_corpus_and_a_run_live_in_a_bucket(bucket, run, toy_file, tmp_path):
     bucket.rm("bucket/run/checkpoints/15/weights/ocdbt.process_0", recursive=True)
     _, log = bertjax(*pretrain)
     assert "15 is damaged" in log and "Resuming after step 10" in log and "Copying" not in log
+    assert "Traceback" not in log and len(log.splitlines()) < 20
     records = bucket.cat("bucket/run/metrics.jsonl").splitlines()
     assert [json.loads(each)["step"] for each in records] == [1, 2, 4, 5, 6, 8, 10, 12, 14, 15, 16, 18, 20]
 

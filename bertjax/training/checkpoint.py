@@ -1,6 +1,5 @@
 """Checkpoints, written by orbax in the background. One counts only once it is whole."""
 
-import logging
 import os
 import re
 import time
@@ -18,6 +17,7 @@ from bertjax import hosts
 from bertjax.errors import UsageError, require
 from bertjax.files import is_local, read_json
 from bertjax.messages import log
+from bertjax.training.quiet import quietly
 
 Scores = dict[str, float]
 Parts = dict[str, Any]
@@ -52,23 +52,10 @@ def _reason(error: BaseException) -> str:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """orbax logs the traceback of each error that it then raises."""
-    loggers = {each: each.level for each in map(logging.getLogger, ("absl", "asyncio"))}
-    for each in loggers:
-        each.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        for each, level in loggers.items():
-            each.setLevel(level)
-
-
-@contextmanager
 def _reading(run: Path, step: int) -> Iterator[Path]:
     folder = _checkpoints(run) / str(step)
     try:
-        with _quietly():
+        with quietly():
             yield folder
     except Exception as error:  # orbax raises plain Exception for unreadable arrays.
         raise UsageError(f"{folder} is damaged ({_reason(error)}).") from error
@@ -208,7 +195,7 @@ class Saver:
 @contextmanager
 def saving(run: Path, keep: int) -> Iterator[Saver]:
     """However the block ends, the last checkpoint is finished first."""
-    with _quietly():
+    with quietly():
         saver = Saver(run, keep)
         try:
             yield saver

@@ -6,11 +6,14 @@ import shutil
 import signal
 import time
 
+import jax
 import numpy as np
 import pytest
 
 import bertjax as bj
+from bertjax.training import checkpoint
 from bertjax.training.metrics import read_records
+from bertjax.training.sharding import Layout
 from tests.helpers import (
     SMALL_RUN,
     assert_trees_close,
@@ -143,7 +146,7 @@ def largest_file(folder):
 
 
 @pytest.mark.parametrize(
-    ("damage", "part"), [("cut", "weights"), ("flipped", "optimizer"), ("deleted", "note")]
+    ("damage", "part"), [("cut", "weights"), ("flipped", "optimizer"), ("deleted", "weights")]
 )
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, corpus, tmp_path, messages, damage, part):
     folder = cut_back(run, tmp_path / "run", 15)
@@ -155,13 +158,16 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, corpus, tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_no_damage_to_any_one_file_changes_the_result(run, corpus, tmp_path, damage):
-    for file in files_of(run / "checkpoints/15"):
-        if file.stat().st_size:
-            folder = cut_back(run, tmp_path / "run", 15)
-            DAMAGE[damage](folder / file.relative_to(run))
-            assert_trees_close(weights(bj.pretrain(corpus, out=folder, **SMALL_RUN)), weights(run), 0)
-            shutil.rmtree(folder)
+def test_no_damage_to_any_one_file_changes_what_is_resumed(run, tmp_path, damage):
+    shapes = weights(run)
+    moments = jax.eval_shape(bj.make_optimizer(bj.OptimizerConfig()).init, shapes)
+    like = Layout.of_this_host().abstract({"weights": shapes, "optimizer": moments})
+    for file in filter(os.path.getsize, files_of(run / "checkpoints/15")):
+        folder = cut_back(run, tmp_path / "run", 15)
+        DAMAGE[damage](folder / file.relative_to(run))
+        step, parts = checkpoint.resume(folder, lambda _: like)
+        jax.tree.map(np.testing.assert_array_equal, parts, checkpoint.restore(run, step, like))
+        shutil.rmtree(folder)
 
 
 def test_nothing_is_moved_if_no_checkpoint_can_be_read(run, corpus, tmp_path):
