@@ -85,7 +85,8 @@ class Handler(BaseHTTPRequestHandler):
         if kind == "media":
             return self.store(self.query["name"], body)
         if kind == "multipart":
-            _, about, data, _ = re.split(rb"\r?\n--==0==", b"\n" + body)
+            boundary = self.headers.get_boundary().encode()
+            _, about, data, _ = re.split(rb"\r?\n--" + re.escape(boundary), b"\n" + body)
             about, data = (re.split(rb"\r?\n\r?\n", each, maxsplit=1)[1] for each in (about, data))
             return self.store(json.loads(about)["name"], data)
         if kind == "resumable":

@@ -68,7 +68,7 @@ def test_what_memory_needs_is_chosen_unless_it_is_stated():
 
     assert way(size="base") == (1, 1, False, True)
     assert way(size="base", seq_len=512) == (1, 2, False, True)
-    assert way(size="large", seq_len=4096) == (2, 32, True, True)
+    assert way(size="large", seq_len=4096) == (2, 8, True, True)
     assert way(size="large", seq_len=512, fsdp=1, accumulate=1, remat="off") == (1, 1, False, False)
 
 
