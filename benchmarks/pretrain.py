@@ -4,8 +4,8 @@
     python benchmarks/pretrain.py base:256 --seq-len 512
 
 Each contender trains from random weights in a process of its own, on the same rows of the built-in corpus,
-with the same dropout, clipping and AdamW. transformers gets each advantage that it can use: ready-made rows with
-no padding and no mask, fused AdamW, and the faster of two precisions. bertjax builds its rows as it goes.
+with the same dropout, clipping and AdamW. transformers gets each advantage that it can use: ready-made rows
+with no padding and no mask, fused AdamW, and the faster of two precisions. bertjax builds rows as it goes.
 """
 
 import argparse

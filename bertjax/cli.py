@@ -2,12 +2,10 @@
 
 import gc
 import json as json_module
-import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -16,7 +14,6 @@ import tyro
 import bertjax as bj
 from bertjax.config import TaskName
 from bertjax.errors import UsageError
-from bertjax.messages import log
 from bertjax.settings import (
     EmbedSettings,
     EvaluateSettings,
@@ -42,8 +39,7 @@ def _show(result: dict[str, Any], json: bool) -> None:
     if json:
         print(json_module.dumps(result))
         return
-    # The hosts after the first have been quietened.
-    for name, value in result.items() if log.isEnabledFor(logging.INFO) else ():
+    for name, value in result.items():
         if isinstance(value, int | float):
             print(
                 f"{name}: {value:,.4f}"
@@ -52,16 +48,19 @@ def _show(result: dict[str, Any], json: bool) -> None:
             )
 
 
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """The libraries that connect hosts greet on stdout, which is for the result alone."""
-    original = os.dup(1)
+def _train(workflow: Callable[[], Any], json: bool) -> None:
+    from bertjax import hosts
+
+    # The libraries that connect hosts greet on stdout, which is for the result alone.
+    stdout = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        summary = workflow().summary
     finally:
-        os.dup2(original, 1)
-        os.close(original)
+        os.dup2(stdout, 1)
+        os.close(stdout)
+    if hosts.is_first():
+        _show(summary, json)
 
 
 def prepare(
@@ -103,9 +102,7 @@ def pretrain(
         out: The run's folder.
         init: Start from this model's weights: a run folder, a Hugging Face folder or a Hub name.
     """
-    with _stdout_to_stderr():
-        bert = bj.pretrain(corpus, out=out, init=init, **asdict(settings))
-    _show(bert.summary, json)
+    _train(lambda: bj.pretrain(corpus, out=out, init=init, **asdict(settings)), json)
 
 
 def plan(
@@ -149,9 +146,9 @@ def finetune(
         dev: Examples that choose the best epoch. Default: a tenth of --train is held out.
         out: The run's folder.
     """
-    with _stdout_to_stderr():
-        bert = bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **asdict(settings))
-    _show(bert.summary, json)
+    _train(
+        lambda: bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **asdict(settings)), json
+    )
 
 
 def evaluate(

@@ -41,6 +41,9 @@ def connect(settings: RunSettings) -> None:
             if arguments or jax.process_count() > 1:
                 reason = str(error).strip().splitlines()[0]
                 raise UsageError(f"could not join the other hosts: {reason}") from None
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        # Only the first host writes it, and the others would wait for that host's share of the autotuning.
+        jax.config.update("jax_enable_compilation_cache", False)
     if not is_first():
         log.setLevel(max(log.level, logging.ERROR))
 

@@ -126,8 +126,8 @@ train() {
   local unpack="mkdir -p $name.new && tar -xzf $name.tar.gz -C $name.new && mv $name.new $name"
   tpus tpu-vm scp "$scratch/checkout.tar.gz" "$name:$name.tar.gz" --worker=all &&
     on_workers all "[ -d $name ] || { $unpack; } && bash $name/launch/worker.sh install" &&
-    worker all start &&
-    worker 0 follow
+    worker all start && under_way=yes &&
+    worker all follow # The host that logs need not be worker 0.
 }
 
 count_failure() {
@@ -137,7 +137,7 @@ count_failure() {
 }
 
 supervise() {
-  local now before='' failures=0 status started
+  local now before='' failures=0 status=0 last started under_way=''
   while true; do
     now=$(state)
     [[ $now == "$before" ]] || say "$name is ${now:-gone}."
@@ -147,21 +147,27 @@ supervise() {
       SUSPENDING | SUSPENDED | FAILED)
         if [[ $now == FAILED ]]; then count_failure; else failures=0; fi
         say "creating it again."
+        under_way='' status=0
         # A request that was preempted is never queued again by itself.
         if delete; then create; fi
         ;;
       ACTIVE)
-        started=$SECONDS status=0
+        started=$SECONDS last=$status status=0
         train || status=$?
         ((status)) || return 0
         # A preemption looks like any failure at first.
         sleep "$PAUSE"
         [[ $(state) == ACTIVE ]] || continue
-        ((status != 2)) || exit 2
-        ((SECONDS - started < 1800)) || failures=0
+        if ((status == CONNECTION_LOST)) && [[ $under_way ]]; then
+          say "the connection is lost. The run goes on."
+          continue
+        fi
+        ((SECONDS - started < 1800)) || failures=0 last=0
+        # Status 2 is a mistake, or else a bucket that was out of reach for a while.
+        ((status != 2 || last != 2)) || exit 2
         count_failure
         say "trying again after status $status."
-        ((status == CONNECTION_LOST)) || worker all stop || true
+        worker all stop || true
         ;;
     esac
     sleep "$PAUSE"
@@ -170,14 +176,16 @@ supervise() {
 
 clean_up() {
   local status=$? listed child
-  trap '' INT TERM HUP
-  for child in $(jobs -p); do kill "$child" 2>/dev/null || true; done
+  set +e
+  trap '' INT TERM HUP PIPE
+  say "cleaning up." || exec >/dev/null 2>&1 # Ctrl-C also ends a `tee` that reads this.
+  for child in $(jobs -p); do kill "$child" 2>/dev/null; done
   if listed=$(slices) && ! grep -q "^${name}[[:space:]]" <<<"$listed"; then
     say "nothing is left to pay for."
   else
-    if ((status > 128)) && grep -q "^${name}[[:space:]]*ACTIVE" <<<"$listed"; then
-      say "saving the run."
-      worker all stop || true
+    if ((status)) && grep -q "^${name}[[:space:]]*ACTIVE" <<<"$listed"; then
+      say "letting the workers save."
+      worker all stop
     fi
     say "deleting $name."
     if ! delete; then
@@ -208,6 +216,9 @@ if [[ $dry_run ]]; then
 fi
 
 command -v gcloud >/dev/null || refuse "gcloud is not installed."
+# gcloud refuses to copy to several workers through an agent that lacks its key.
+key=$(cut -d ' ' -f 2 ~/.ssh/google_compute_engine.pub 2>/dev/null || echo "no key")
+[[ ${SSH_AUTH_SOCK:-} && $(ssh-add -L 2>/dev/null) == *"$key"* ]] || unset SSH_AUTH_SOCK
 existing=$(slices)
 existing=$(awk -v family="$family-" 'index($1, family) == 1 { print $1 }' <<<"$existing")
 [[ ! $existing || $existing == "$name" ]] ||

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ import bertjax as bj
 from bertjax import hosts as cluster
 from bertjax.settings import RunSettings
 from bertjax.training.metrics import read_records
+from bertjax.training.progress import Display
 from tests.helpers import SMALL_RUN, assert_trees_close, cut_back, finish, flags, hosts, lively_bert, weights
 
 SETTINGS = SMALL_RUN | {"precision": "float32", "layers": 2, "batch_size": 7, "log_every": 1}
@@ -43,19 +45,22 @@ def test_several_processes_give_the_loss_curve_of_one(alone, toy_file, tmp_path,
     with hosts(count, *arguments, devices=devices) as processes:
         outputs, logs = zip(*map(finish, processes), strict=True)
     assert f"{count * devices} x CPU in {count} processes" in logs[0] and "step 20/20" not in logs[1]
-    assert len({json.loads(each)["mlm_loss"] for each in outputs}) == 1
+    assert json.loads("".join(outputs))["step"] == 20
     assert_same_run(tmp_path, alone)
 
 
 @slow
-def test_a_run_goes_from_one_host_to_three_and_back(alone, corpus, tmp_path):
-    three = cut_back(alone, tmp_path / "three", 10)
-    with hosts(3, "pretrain", corpus.path, "--out", three, *flags(SETTINGS)) as processes:
+@pytest.mark.parametrize(("count", "fsdp"), [(3, 1), (2, 2)])
+def test_a_run_goes_from_one_host_to_several_and_back(alone, corpus, tmp_path, count, fsdp):
+    several = cut_back(alone, tmp_path / "several", 10)
+    with hosts(
+        count, "pretrain", corpus.path, "--out", several, *flags(SETTINGS | {"fsdp": fsdp})
+    ) as processes:
         _, logs = zip(*map(finish, processes), strict=True)
     assert "Resuming after step 10" in logs[0]
-    back = cut_back(three, tmp_path / "back", 15)
+    back = cut_back(several, tmp_path / "back", 15)
     bj.pretrain(corpus, out=back, **SETTINGS)
-    for each in three, back:
+    for each in several, back:
         assert_same_run(each, alone)
 
 
@@ -68,16 +73,20 @@ def test_each_host_builds_only_its_own_rows(corpus, tmp_path):
 
 
 @slow
-def test_fine_tuning_on_two_hosts_with_fsdp_gives_the_model_of_one(tmp_path):
+def test_fine_tuning_on_two_hosts_with_fsdp_resumes_to_the_model_of_one(tmp_path, monkeypatch):
     lively_bert().export_hf(tmp_path / "start")
     rows = (f"{'bada kile ' * (n % 5)}{['moni', 'supo'][n % 2]},{n % 2}" for n in range(70))
     (tmp_path / "train.csv").write_text("\n".join(["text,label", *rows]))
-    settings = {"task": "classify", "precision": "float32", "batch_size": 8, "epochs": 2, "lr": 1e-3}
+    settings = {"task": "classify", "precision": "float32", "batch_size": 8, "epochs": 2, "log_every": 1}
     data = dict.fromkeys(["train", "dev"], tmp_path / "train.csv")
     bj.finetune(tmp_path / "start", out=tmp_path / "one", **settings, **data)
+    monkeypatch.setattr(Display, "advance", lambda _, step: step < 3 or signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        bj.finetune(tmp_path / "start", out=tmp_path / "two", **settings, **data)
     both = flags(settings | data | {"out": tmp_path / "two", "fsdp": 2})
     with hosts(2, "finetune", tmp_path / "start", *both) as processes:
-        list(map(finish, processes))
+        _, logs = zip(*map(finish, processes), strict=True)
+    assert "Resuming after step 3" in logs[0]
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 

@@ -72,15 +72,17 @@ class Layout:
         )
 
     def place(self, tree: Any) -> Any:
-        """From whole arrays, of which each host has the same."""
+        """From arrays that span the hosts, or whole ones of which each host has the same."""
         if self.replicated.is_fully_addressable:
             return jax.device_put(tree, self.shardings(tree))
-        # `device_put` would first send them all to every host, to check that they are equal.
-        return jax.tree.map(
-            lambda each, where: jax.make_array_from_callback(each.shape, where, np.asarray(each).__getitem__),
-            tree,
-            self.shardings(tree),
-        )
+
+        def put(array: Any, where: NamedSharding) -> Array:
+            if isinstance(array, Array) and not array.is_fully_addressable:
+                return jax.device_put(array, where)
+            # `device_put` would first send it to every host, to check that all are equal.
+            return jax.make_array_from_callback(array.shape, where, np.asarray(array).__getitem__)
+
+        return jax.tree.map(put, tree, self.shardings(tree))
 
     def collect(self, tree: Any) -> Any:
         """Whole arrays on this host's devices, for it to use without the others."""

@@ -79,6 +79,8 @@ def main(cloud, verb, options):
         return shutil.rmtree(folder)
     if (folder / "state").read_text() != "ACTIVE":
         return 1
+    if verb == "ssh" and options.command.endswith("follow") and (cloud / "no-following").exists():
+        return 255
     chosen = range(WORKERS) if options.worker == "all" else [int(options.worker)]
     copy = verb == "scp" and ["cp", options.source, options.target.split(":")[1]]
     processes = [on_worker(folder, each, copy or ["bash", "-c", options.command]) for each in chosen]

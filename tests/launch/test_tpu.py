@@ -57,6 +57,8 @@ def cloud(tmp_path, monkeypatch, program):
     cloud.folder.mkdir()
     monkeypatch.setenv("CLOUD", str(cloud.folder))
     monkeypatch.setenv("BERTJAX_PAUSE", "0.2")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     program("gcloud", f'exec {sys.executable} -S {gcloud.__file__} "$@"')
     yield cloud
     for each in cloud.launchers:
@@ -66,10 +68,12 @@ def cloud(tmp_path, monkeypatch, program):
 
 
 def test_arguments_arrive_intact_on_every_worker_and_the_slice_is_deleted(cloud, program, tmp_path):
-    program("python", r'printf "%s\0" "$JAX_PLATFORMS" "$@" > $CLOUD/seen-$WORKER; echo log >&2; echo result')
+    program(
+        "python", r'printf "%s\0" "$JAX_PLATFORMS" "$@" > $CLOUD/seen-$WORKER; echo log >&2; echo $WORKER'
+    )
     odd = "two words", "it's", '"quoted"', "$(touch x) `y` \\", "*", "", "line\nbreak", "日本語"
     out, log = finish(cloud.launch(*JOB, "--header", *odd))
-    assert out == "result\n" and "\nlog\n" in log
+    assert sorted(out.split()) == ["0", "1"] and "\nlog\n" in log
     for worker in 0, 1:
         seen = (cloud.folder / f"seen-{worker}").read_text().split("\0")[:-1]
         assert seen == ["tpu,cpu", "-m", "bertjax", *JOB, "--header", *odd]
@@ -105,7 +109,7 @@ def test_a_job_that_cannot_work_rents_nothing(cloud, job, message):
 
 @pytest.mark.parametrize(
     ("name", "script", "status", "starts"),
-    [("python", "exit 2", 2, 1), ("python", "exit 1", 1, 4), ("pip", "exit 1", 1, 0)],
+    [("python", "exit 2", 2, 2), ("python", "exit 1", 1, 4), ("pip", "exit 1", 1, 0)],
     ids=["a mistake", "a crash", "a failed install"],
 )
 def test_a_failure_ends_with_the_slice_deleted(cloud, program, name, script, status, starts):
@@ -134,9 +138,20 @@ def test_stopping_the_launcher_lets_all_workers_save_and_deletes_the_slice(cloud
     program("python", SAVES_ON_SIGTERM)
     launcher = cloud.launch()
     wait_until(lambda: cloud.count("up-*") == 2, launcher)
+    launcher.stderr.close()  # As when Ctrl-C also ends a `tee`.
     launcher.send_signal(number)
-    launcher.communicate(timeout=100)
+    launcher.wait(100)
     assert launcher.returncode == 128 + number and cloud.count("saved-*") == 2 and not cloud.slices()
+
+
+def test_a_lost_connection_does_not_end_a_run(cloud, program):
+    program("python", "until [ -e $CLOUD/go ]; do sleep 0.1; done")
+    (cloud.folder / "no-following").touch()
+    launcher = cloud.launch()
+    wait_until(lambda: cloud.count("calls") and str(cloud.calls("ssh")).count("follow") > 5, launcher)
+    (cloud.folder / "no-following").rename(cloud.folder / "go")
+    finish(launcher)
+    assert "worker.sh stop" not in str(cloud.calls("ssh")) and not cloud.slices()
 
 
 def test_a_run_outlives_its_terminal_and_only_the_same_command_takes_it_up(cloud, program):
@@ -149,7 +164,7 @@ def test_a_run_outlives_its_terminal_and_only_the_same_command_takes_it_up(cloud
     again = cloud.launch()
     wait_until(lambda: str(cloud.calls("ssh")).count("follow") == 2, again)
     (cloud.folder / "go").touch()
-    assert finish(again)[0] == "done\n" and (cloud.folder / "starts").read_text() == "\n\n"
+    assert finish(again)[0] == "done\n" * 2 and (cloud.folder / "starts").read_text() == "\n\n"
     assert len(cloud.calls("create")) == 1 and not cloud.slices()
 
 
@@ -175,7 +190,7 @@ def test_a_preempted_run_resumes_on_a_new_slice(cloud, program, bucket, corpus, 
         bucket.pipe(f"bucket/my corpus/{each.name}", each.read_bytes())
     settings = flags(SMALL_RUN | {"steps": 60, "save_every": 10, "precision": "float32"})
     launcher = cloud.launch(
-        "pretrain", "gs://bucket/my corpus", "--out", "gs://bucket/run", *settings, "--json"
+        "pretrain", "gs://bucket/my corpus", "--out", "gs://bucket/run", *settings, "--fsdp", "2", "--json"
     )
     wait_until(
         lambda: time.sleep(0.1) or bucket.exists("bucket/run/checkpoints/10/commit_success.txt"), launcher
