@@ -117,7 +117,7 @@ def plan(
     """Estimate the memory, time and cost of pretrain with the same flags.
 
     Args:
-        corpus: What prepare made. Only the size of its vocabulary is read.
+        corpus: What prepare made. Only its summary is read.
         out: Not used. It is here so that a pretrain command needs no other change.
         init: The model whose weights the run starts from.
     """

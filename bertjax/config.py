@@ -12,7 +12,8 @@ Size = Literal["tiny", "mini", "small", "medium", "base", "large"]
 Objective = Literal["mlm+nsp", "mlm", "ltr"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Glue = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
-OptimizerName = Literal["adamw", "lamb"]
+OptimizerName = Literal["adamw", "lamb", "muon"]
+RecipeName = Literal["paper", "fast"]
 TaskName = Literal["classify", "regress", "choice", "squad", "ner", Glue]
 
 MIN_SEQ_LEN = 8
@@ -158,6 +159,8 @@ class OptimizerConfig(Settings):
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-6
     optimizer: OptimizerName = "adamw"
+    position_rate: float = 1.0
+    """The share of the other embeddings' rate at which those of positions and segments learn."""
     frozen: tuple[str, ...] = ()
     """Weights whose names start with one of these stay as they are."""
 
@@ -166,6 +169,18 @@ class OptimizerConfig(Settings):
         self._within("warmup_steps", 0, self.steps - 1)
         self._within("weight_decay l2 clip_norm", 0)
         require(self.lr > 0, f"lr must be above 0, not {self.lr}.")
+
+
+@dataclass(frozen=True)
+class HeadStart(Settings):
+    """What a new model's weights hold before its first step."""
+
+    neighbours: bool = True
+    """The first layer's heads look at the tokens nearby."""
+    word_vectors: bool = True
+    """Tokens that have like neighbours in the corpus have like embeddings."""
+    frequencies: bool = True
+    """It predicts each token as often as the corpus has it."""
 
 
 @dataclass(frozen=True)

@@ -36,14 +36,14 @@ def pretraining_parameters(model: ModelConfig) -> int:
     return encoder_parameters(model) + words + model.pooler * 2 * (model.width + 1)
 
 
-def training_flops(model: ModelConfig, length: int, predicted: int, last_layer: int) -> int:
+def training_flops(model: ModelConfig, length: int, predicted: int, last_layer: int, logits: int = 0) -> int:
     """Matrix-product FLOPs to train on one row, with the last layer at `last_layer` columns only."""
 
     def layer(queries: int) -> int:
         keys_and_values = 2 * length * model.width
         return model.width * (keys_and_values + 2 * queries * (model.width + model.ffn_width + length))
 
-    head = predicted * model.width * (model.width + model.vocab_size)
+    head = predicted * model.width * (model.width + (logits or model.vocab_size))
     # Two FLOPs a multiply-add, and the backward pass costs twice the forward.
     return 6 * ((model.layers - 1) * layer(length) + layer(last_layer) + head)
 
@@ -59,10 +59,12 @@ class Work:
     """Columns of a row with vocabulary logits."""
     read: int
     """Columns of a row that the heads read."""
+    candidates: int = 0
+    """Logits at each predicted column, if not the whole vocabulary's."""
 
     @property
     def row_flops(self) -> int:
-        return training_flops(self.model, self.length, self.predicted, self.read)
+        return training_flops(self.model, self.length, self.predicted, self.read, self.candidates)
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,8 @@ class Execution:
             per_token = 4 * model.width * model.layers + vectors + 0.45 * scores
         else:
             per_token = model.layers * (vectors + scores)
-        return self.pass_rows * (length * per_token + 6.2 * self.work.predicted * model.vocab_size)
+        logits = self.work.predicted * (self.work.candidates or model.vocab_size)
+        return self.pass_rows * (length * per_token + 6.2 * logits)
 
     @property
     def bytes_per_device(self) -> int:

@@ -105,6 +105,13 @@ def on_first(work: Callable[[], Result]) -> Result:
     return exchange(together(lambda: work() if is_first() else None))[0]
 
 
+def first_hosts(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The first host's values, on each. One at a time, since each passes through the devices."""
+    if jax.process_count() == 1:
+        return arrays
+    return {name: multihost_utils.broadcast_one_to_all(each) for name, each in arrays.items()}
+
+
 class Poll:
     """At each step, the largest of the hosts' numbers.
 

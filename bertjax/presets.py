@@ -1,9 +1,11 @@
 """Sizes, and the defaults that follow from a model's shape and a run's length."""
 
-from dataclasses import dataclass, fields, replace
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from bertjax.config import Cadence, ModelConfig, Objective, OptimizerConfig, RowConfig, TaskConfig
+from bertjax.config import Cadence, HeadStart, ModelConfig, Objective, OptimizerConfig, RowConfig, TaskConfig
 from bertjax.errors import require
 from bertjax.settings import FinetuneSettings, PretrainSettings
 
@@ -31,12 +33,41 @@ def model_config(size: str = "tiny", **changes: Any) -> ModelConfig:
 
 
 @dataclass(frozen=True)
+class Method:
+    """What `--recipe` names: the defaults that differ from the configs' own, which are the paper's."""
+
+    defaults: dict[str, Any] = field(default_factory=dict)
+    by_epochs: Callable[[float], dict[str, Any]] = lambda _: {}
+    """More of them, for a run that sees its corpus that many times."""
+    head_start: HeadStart | None = None
+    sampled_softmax: bool = False
+
+
+def _against_memorising(epochs: float) -> dict[str, Any]:
+    doublings = math.log2(max(epochs / 4, 1))
+    return {"dropout": round(min(0.05 * doublings, 0.3), 2), "weight_decay": 0.05}
+
+
+RECIPES = {
+    "paper": Method(),
+    "fast": Method(
+        {"optimizer": "muon", "position_rate": 0.1, "mask_rate": 0.35, "attention_dropout": 0.0},
+        _against_memorising,
+        HeadStart(),
+        sampled_softmax=True,
+    ),
+}
+
+
+@dataclass(frozen=True)
 class Phase:
     """Steps whose batches have one shape."""
 
     steps: range
     rows: RowConfig
     batch_size: int
+    candidates: int = 0
+    """Tokens in the sampled softmax, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +78,8 @@ class Recipe:
     rows: RowConfig
     optimizer: OptimizerConfig
     batch_size: int
+    head_start: HeadStart | None
+    candidates: int
     phase2_seq_len: int | None = None
     phase2_steps: int | None = None
     phase2_batch_size: int | None = None
@@ -55,28 +88,52 @@ class Recipe:
     def phases(self) -> list[Phase]:
         steps = range(self.optimizer.steps)
         if not (self.phase2_seq_len and self.phase2_steps and self.phase2_batch_size):
-            return [Phase(steps, self.rows, self.batch_size)]
+            return [Phase(steps, self.rows, self.batch_size, self.candidates)]
         longer = replace(self.rows, seq_len=self.phase2_seq_len)
         return [
-            Phase(steps[: -self.phase2_steps], self.rows, self.batch_size),
-            Phase(steps[-self.phase2_steps :], longer, self.phase2_batch_size),
+            Phase(steps[: -self.phase2_steps], self.rows, self.batch_size, self.candidates),
+            Phase(steps[-self.phase2_steps :], longer, self.phase2_batch_size, self.candidates),
         ]
 
 
-def make_recipe(settings: PretrainSettings, objective: Objective, start: ModelConfig | None) -> Recipe:
-    """`start` is the model whose weights the run begins with. A new model's `vocab_size` is left to set."""
-    model = _model(settings, objective, start)
-    rows = RowConfig.given(_stated(settings, RowConfig) | {"objective": objective})
-    steps = settings.steps
-    rate = _peak_rate(settings.optimizer, model.width, steps, bool(start))
-    defaults = {"lr": rate, "warmup_steps": min(steps // 10, 10_000)}
-    optimizer = OptimizerConfig.given(defaults | _stated(settings, OptimizerConfig))
+def make_recipe(
+    settings: PretrainSettings,
+    objective: Objective,
+    start: ModelConfig | None,
+    vocab_size: int | None = None,
+    tokens: float = math.inf,
+) -> Recipe:
+    """`start` is the model whose weights the run begins with. The other two are the corpus's."""
+    method, steps = RECIPES[settings.recipe], settings.steps
     # A short run gains more from many small steps than from the paper's 256 rows.
     batch_size = settings.batch_size or 32 * 2 ** sum(steps > each for each in (20_000, 50_000, 100_000))
-    if settings.phase2_seq_len is None:
-        return Recipe(model, rows, optimizer, batch_size)
-    second = settings.phase2_steps or max(steps // 10, 1), settings.phase2_batch_size or batch_size
-    return Recipe(model, rows, optimizer, batch_size, settings.phase2_seq_len, *second)
+    phase2: tuple[int, ...] = ()
+    seen: float = steps * batch_size * settings.seq_len
+    if length := settings.phase2_seq_len:
+        last, last_batch = (
+            settings.phase2_steps or max(steps // 10, 1),
+            settings.phase2_batch_size or batch_size,
+        )
+        phase2, seen = (length, last, last_batch), seen + last * (last_batch * length - seen / steps)
+    stated = {name: value for name, value in vars(settings).items() if value is not None}
+    values = method.defaults | method.by_epochs(seen / tokens) | stated
+
+    model = _model(settings, _for(ModelConfig, {"vocab_size": vocab_size} | values), objective, start)
+    rows = RowConfig.given(_for(RowConfig, values) | {"objective": objective})
+    rate = _peak_rate(values.get("optimizer"), model, steps, bool(start))
+    defaults = {"lr": rate, "warmup_steps": min(steps // 10, 10_000)}
+    optimizer = OptimizerConfig.given(defaults | _for(OptimizerConfig, values))
+    candidates = values.get("candidates", _candidates(model) * method.sampled_softmax)
+    head_start = None if start else method.head_start
+    return Recipe(
+        model, rows, optimizer, batch_size, head_start, candidates * (candidates < model.vocab_size), *phase2
+    )
+
+
+def _candidates(model: ModelConfig) -> int:
+    """A wider model can afford more. 0 if sampling would save little."""
+    size = 128 * math.ceil(max(8 * model.width, model.vocab_size / 16, 1024) / 128)
+    return size if 2 * size <= model.vocab_size else 0
 
 
 @dataclass(frozen=True)
@@ -109,7 +166,7 @@ def finetune_optimizer(settings: FinetuneSettings, model: ModelConfig, steps: in
     rate = 1e-3 if model.features else float(f"{min(3e-4 * (128 / model.width) ** 1.3, 1e-3):.1g}")
     frozen = ("encoder.embeddings.", "encoder.layers.") if model.features else ()
     defaults = {"steps": steps, "lr": rate, "warmup_steps": steps // 10, "frozen": frozen}
-    return OptimizerConfig.given(defaults | _stated(settings, OptimizerConfig))
+    return OptimizerConfig.given(defaults | _for(OptimizerConfig, vars(settings)))
 
 
 def finetune_cadence(settings: FinetuneSettings, steps_per_epoch: int) -> Cadence:
@@ -145,28 +202,29 @@ def _clip(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
-def _stated(settings: PretrainSettings | FinetuneSettings, config: type) -> dict[str, Any]:
-    """The fields of `config` on which the user has spoken."""
-    values = {field.name: getattr(settings, field.name, None) for field in fields(config)}
-    return {name: value for name, value in values.items() if value is not None}
+def _for(config: type, values: dict[str, Any]) -> dict[str, Any]:
+    """Those that are fields of `config`, and are not left open."""
+    return {each.name: values[each.name] for each in fields(config) if values.get(each.name) is not None}
 
 
-def _peak_rate(optimizer: str, width: int, steps: int, pretrained: bool) -> float:
+def _peak_rate(optimizer: str | None, model: ModelConfig, steps: int, pretrained: bool) -> float:
     """The paper's 1e-4 for base over a million steps; more for narrower models and shorter runs."""
     short_run = min(max(1_000_000 / steps, 1) ** 0.1, 5 / 3)
-    rate = min(max(1e-4 * 768 / width * short_run, 1e-4), 2e-3)
+    rate = min(max(1e-4 * 768 / model.width * short_run, 1e-4), 2e-3)
     if optimizer == "lamb":
         # You et al. give 6.25e-4 for a million steps, and double it for a quarter as many larger ones.
         rate = min(0.625 / steps**0.5, 1e-2)
+    if optimizer == "muon":
+        # Its steps have one size at any width, but those of many layers add up.
+        rate = 0.012 * min(1000 / steps, 1) ** 0.25 * min(4 / model.layers, 1) ** 0.5
     # The full rate would undo much of what pretrained weights know.
     return float(f"{rate * (0.3 if pretrained else 1):.2g}")
 
 
-def _model(settings: PretrainSettings, objective: Objective, start: ModelConfig | None) -> ModelConfig:
-    changes: dict[str, Any] = _stated(settings, ModelConfig) | {
-        "causal": objective == "ltr",
-        "pooler": objective == "mlm+nsp",
-    }
+def _model(
+    settings: PretrainSettings, changes: dict[str, Any], objective: Objective, start: ModelConfig | None
+) -> ModelConfig:
+    changes |= {"causal": objective == "ltr", "pooler": objective == "mlm+nsp"}
     if settings.dropout is not None:
         changes.setdefault("attention_dropout", settings.dropout)
     longest = max(settings.seq_len, settings.phase2_seq_len or 0)

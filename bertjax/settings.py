@@ -14,6 +14,7 @@ from bertjax.config import (
     OptimizerConfig,
     OptimizerName,
     Precision,
+    RecipeName,
     RowConfig,
     Settings,
     Size,
@@ -98,8 +99,8 @@ class RunSettings(Settings):
 class _Pretraining(Settings):
     size: Size | None = None
     """The model's shape. Default: tiny, or the shape of --init."""
-    recipe: Literal["paper"] = "paper"
-    """How to train."""
+    recipe: RecipeName = "paper"
+    """How to train: as the BERT paper did, or in a fraction of the time. Both give a plain BERT."""
     activation: str | None = None
     """gelu (default), gelu_tanh, relu, leaky_relu, leaky_relu:SLOPE, tanh, sigmoid or silu."""
     objective: Objective | None = None
@@ -131,23 +132,26 @@ class _Pretraining(Settings):
     ffn_width: int | None = None
     """Feed-forward width. Default: 4 x width."""
     dropout: float | None = None
-    """Default: 0.1, or that of --init."""
+    """Default: 0.1 or that of --init. fast: by the number of epochs, from 0."""
     attention_dropout: float | None = None
-    """Dropout on attention probabilities. Default: as --dropout."""
+    """Dropout on attention probabilities. Default: as --dropout. fast: 0."""
 
-    mask_rate: float = RowConfig.mask_rate
-    """Share of each sequence's tokens that are predicted."""
+    mask_rate: float | None = None
+    """Share of each sequence's tokens that are predicted. Default: 0.15. fast: 0.35."""
     mask_mix: tuple[float, float, float] = RowConfig.mask_mix
     """Shares of those that become [MASK], stay the same, and become a random token."""
     whole_word: bool = False
     """Mask all the pieces of a word together."""
 
-    optimizer: OptimizerName = OptimizerConfig.optimizer
-    """lamb suits batches of thousands of rows."""
+    candidates: int | None = None
+    """Tokens in a sampled softmax, or 0 for the whole vocabulary. Default: 0. fast: by the model's width."""
+
+    optimizer: OptimizerName | None = None
+    """Default: adamw. fast: muon. lamb suits batches of thousands of rows."""
     warmup_steps: int | None = None
     """Default: a tenth of the run, at most 10,000."""
-    weight_decay: float = OptimizerConfig.weight_decay
-    """Decoupled decay (AdamW), on all but biases and LayerNorm."""
+    weight_decay: float | None = None
+    """Decoupled decay, on all but biases and LayerNorm. Default: 0.01. fast: by the number of epochs."""
     l2: float = OptimizerConfig.l2
     """Coupled L2 penalty on the same weights: l2 x weight is added to the gradient."""
     clip_norm: float = OptimizerConfig.clip_norm
@@ -164,6 +168,8 @@ class _Pretraining(Settings):
 
     def _check(self) -> None:
         self._within("steps save_every keep eval_every eval_rows layers width heads ffn_width", 1)
+        if self.candidates:
+            self._within("candidates", 2, MAX_VOCAB_SIZE)
         self._within("seq_len phase2_seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
         self._within("batch_size", 1, MAX_STEP_TOKENS // self.seq_len)
         if self.phase2_seq_len is None:

@@ -39,3 +39,13 @@ def test_stated_settings_win_and_numpy_numbers_are_taken():
 def test_fine_tuning_has_the_papers_rate_for_the_size_and_a_tenth_of_warm_up(size, rate):
     optimizer = finetune_optimizer(FinetuneSettings(), bj.model_config(size), steps=300)
     assert (optimizer.lr, optimizer.warmup_steps) == (rate, 30)
+
+
+def test_the_fast_recipe_has_dropout_only_for_text_that_is_seen_many_times():
+    def model(epochs, **settings):
+        chosen = PretrainSettings(recipe="fast", steps=1000, **settings)
+        return make_recipe(chosen, "mlm", None, tokens=1000 * 32 * 128 / epochs).model
+
+    rates = [model(epochs).dropout for epochs in (0.1, 2, 16, 64, 10_000)]
+    assert rates[:2] == [0, 0] and rates == sorted(rates) and 0 < rates[2] < rates[-1] < 0.6
+    assert (model(64, dropout=0.02).dropout, model(64, dropout=0.02).attention_dropout) == (0.02, 0)

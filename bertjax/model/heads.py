@@ -33,10 +33,21 @@ class TokenHead(nnx.Module):
         self.norm = LayerNorm(config.width, config.norm_epsilon)
         self.bias = initial_vector(config.vocab_size, 0)
 
+    def _transformed(self, x: Hidden, encoder: Encoder) -> Float[Array, "targets width"]:
+        return self.norm(encoder.activation(self.dense(x.reshape(-1, x.shape[-1]))))
+
     def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
-        flat = self.norm(encoder.activation(self.dense(x.reshape(-1, x.shape[-1]))))
-        logits = matmul(flat, encoder.embeddings.tokens[...], encoder.dtype, self.bias[...], flip_b=True)
+        table = encoder.embeddings.tokens[...]
+        logits = matmul(self._transformed(x, encoder), table, encoder.dtype, self.bias[...], flip_b=True)
         return logits.reshape(*x.shape[:2], -1)
+
+    def among(
+        self, x: Hidden, encoder: Encoder, own: Int[Array, " targets"], sample: Int[Array, " sample"]
+    ) -> tuple[Float[Array, " targets"], Float[Array, "targets sample"]]:
+        """Only the logits of each target's `own` token, and of a sample that all share."""
+        flat, table, bias = self._transformed(x, encoder), encoder.embeddings.tokens[...], self.bias[...]
+        others = matmul(flat, table[sample], encoder.dtype, bias[sample], flip_b=True)
+        return (flat * table[own]).sum(-1) + bias[own], others
 
 
 class NextSentenceHead(nnx.Module):
@@ -106,14 +117,16 @@ class Network(nnx.Module):
         self, inputs: Inputs, columns: Mapping[str, Int[ArrayLike, "rows _"]], noise: Noise | None = None
     ) -> dict[str, Logits]:
         """Each named head's logits at its columns. As little as possible is computed for the others."""
+        hidden, noise = self.for_heads(inputs, columns, noise), site(noise, len(self.encoder.layers) + 1)
+        return {name: self.heads[name](x, self.encoder, noise) for name, x in hidden.items()}
+
+    def for_heads(
+        self, inputs: Inputs, columns: Mapping[str, Int[ArrayLike, "rows _"]], noise: Noise | None
+    ) -> dict[str, Hidden]:
         wanted = jnp.concatenate(list(columns.values()), axis=1)
         hidden = self._read(inputs, wanted, "sequence" in columns, noise)
         ends = list(accumulate(jnp.shape(each)[1] for each in columns.values()))
-        noise = site(noise, len(self.encoder.layers) + 1)
-        return {
-            name: self.heads[name](x, self.encoder, noise)
-            for name, x in zip(columns, jnp.split(hidden, ends[:-1], axis=1), strict=True)
-        }
+        return dict(zip(columns, jnp.split(hidden, ends[:-1], axis=1), strict=True))
 
     def _read(
         self, inputs: Inputs, columns: Int[Array, "rows slots"], whole: bool, noise: Noise | None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 
 from bertjax.batch import Batch
@@ -9,8 +10,9 @@ from bertjax.config import Objective, RowConfig
 from bertjax.data.corpus import Corpus
 from bertjax.data.rows import Rows
 from bertjax.model.dropout import Noise
-from bertjax.model.heads import Network
+from bertjax.model.heads import Network, TokenHead
 from bertjax.tasks.losses import cross_entropy
+from bertjax.tasks.sampling import Sampler, sampled_cross_entropy
 from bertjax.training.task import Measures, Randomness
 
 SCORES = ("mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
@@ -36,15 +38,29 @@ class Pretraining:
     source: Rows
     rows: int
     first_step: int = 0
+    sampler: Sampler | None = None
+    """For a sampled softmax in training. Scores always come from the whole vocabulary."""
 
     def batch(self, step: int, rows: np.ndarray) -> Batch:
         return self.source.batch((step - self.first_step) * self.rows + rows)
 
-    @staticmethod
-    def measure(network: Network, batch: Batch, randomness: Randomness | None) -> Measures:
+    def measure(self, network: Network, batch: Batch, randomness: Randomness | None) -> Measures:
         noise = None if randomness is None else Noise.for_step(*randomness)
-        logits = network(batch.inputs, {head: each.positions for head, each in batch.targets.items()}, noise)
-        return {
-            head: {"loss": cross_entropy(logits[head], labels), "accuracy": logits[head].argmax(-1) == labels}
-            for head, (_, labels, _) in batch.targets.items()
-        }
+        hidden = network.for_heads(
+            batch.inputs, {h: each.positions for h, each in batch.targets.items()}, noise
+        )
+        measures = {}
+        for name, (_, labels, _) in batch.targets.items():
+            head, x = network.heads[name], hidden[name]
+            if isinstance(head, TokenHead) and self.sampler and randomness:
+                (sample, log_expected), flat = self.sampler.draw(*randomness[:2]), jnp.ravel(labels)
+                own, others = head.among(x, network.encoder, flat, sample)
+                loss = sampled_cross_entropy(own, others - log_expected, sample == flat[:, None])
+                measures[name] = {"loss": loss.reshape(x.shape[:2])}
+            else:
+                logits = head(x, network.encoder, None)
+                measures[name] = {
+                    "loss": cross_entropy(logits, labels),
+                    "accuracy": logits.argmax(-1) == labels,
+                }
+        return measures

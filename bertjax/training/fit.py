@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from etils.epath import Path
+from jax.typing import DTypeLike
 
 from bertjax import hosts
 from bertjax.config import Cadence, OptimizerConfig
@@ -50,12 +51,15 @@ class Run:
     loss_limit: float = math.inf
     """A step whose loss is higher has diverged."""
     used: UsedRows | None = None
+    dtype: DTypeLike = jnp.float32
+    """Of the optimizer's matrix products."""
 
     def fit(self, initial_weights: Callable[[], Weights]) -> tuple[Weights, Record]:
         """The resulting weights, whole on each host, with their step and scores and the run's speed."""
         first, last = self.stages[0].trainer, self.config.steps
         layout, shapes = first.layout, weights_of(first.program.network)
-        optimizer, narrow = make_optimizer(self.config), self.used.narrow if self.used else dict
+        optimizer = make_optimizer(self.config, self.dtype, layout.share_out)
+        narrow = self.used.narrow if self.used else dict
 
         def like(step: int) -> Parts:
             if step == last:

@@ -1,12 +1,20 @@
-"""The paper's optimizer and LAMB, composed in optax."""
+"""The paper's optimizer, LAMB and Muon, composed in optax."""
 
+import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from bertjax.config import OptimizerConfig
+from bertjax.training.muon import ShareOut, scale_by_muon
+
+_ADAM_BESIDE_MUON = 0.4
+"""Its rate as a share of Muon's."""
 
 
 def learning_rate(config: OptimizerConfig) -> optax.Schedule:
@@ -29,22 +37,63 @@ def clip_by_global_norm(limit: float) -> optax.GradientTransformation:
     return optax.stateless(clip)
 
 
-def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+def _by_name(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, x: function(jax.tree_util.keystr(path, simple=True, separator="."), x), tree
+    )
+
+
+def _for_muon(name: str, weight: Any) -> bool:
+    """Tables, and a head with a row for each of two classes, are not maps between hidden states."""
+    return weight.ndim == 2 and "embeddings" not in name and min(weight.shape) > 2
+
+
+def _direction(
+    config: OptimizerConfig, dtype: DTypeLike, share_out: ShareOut
+) -> optax.GradientTransformation:
+    adam = optax.scale_by_adam(*config.betas, config.epsilon)
+    if config.optimizer != "muon":
+        return adam
+    return optax.partition(
+        {"muon": scale_by_muon(dtype, share_out), "adam": adam},
+        lambda weights: _by_name(lambda name, x: "muon" if _for_muon(name, x) else "adam", weights),
+    )
+
+
+def _share_of_rate(config: OptimizerConfig, name: str, weight: Any) -> float:
+    share = config.position_rate if name.endswith(("embeddings.positions", "embeddings.types")) else 1
+    if config.optimizer != "muon":
+        return share
+    if not _for_muon(name, weight):
+        return share * _ADAM_BESIDE_MUON
+    # A matrix that widens must move further, for each of its outputs to change as much.
+    return math.sqrt(max(weight.shape[1] / weight.shape[0], 1)) if name.endswith("kernel") else 1
+
+
+def make_optimizer(
+    config: OptimizerConfig, dtype: DTypeLike = jnp.float32, share_out: ShareOut = operator.call
+) -> optax.GradientTransformation:
     """An L2 penalty if asked for, clipping by global norm, then Adam with decoupled weight decay.
 
     LAMB (You et al. 2020) then scales each matrix's update to the norm of that matrix. Like its authors'
     code, and unlike `optax.lamb`, it leaves biases and LayerNorm to Adam: a bias starts at 0.
+
+    Muon takes Adam's place for the hidden matrices. `dtype` and `share_out` are for it.
     """
+
+    def by_share(updates: Any, _: Any) -> Any:
+        return _by_name(lambda name, x: x * _share_of_rate(config, name, x), updates)
+
     penalty = optax.add_decayed_weights(config.l2, decayed) if config.l2 else optax.identity()
     clip = clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    trust = optax.masked(optax.scale_by_trust_ratio(), decayed)
     optimizer = optax.chain(
         penalty,
         clip,
-        optax.scale_by_adam(*config.betas, config.epsilon),
+        _direction(config, dtype, share_out),
         optax.add_decayed_weights(config.weight_decay, decayed),
-        optax.masked(optax.scale_by_trust_ratio(), decayed)
-        if config.optimizer == "lamb"
-        else optax.identity(),
+        trust if config.optimizer == "lamb" else optax.identity(),
+        optax.stateless(by_share),
         optax.scale_by_learning_rate(learning_rate(config)),
     )
     if not config.frozen:

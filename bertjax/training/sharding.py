@@ -95,6 +95,20 @@ class Layout:
 
         return jax.tree.map(whole, tree)
 
+    def share_out(self, function: Callable[[Array], Array], stack: Array) -> Array:
+        """Within a step: `function(stack)`, each of whose matrices goes whole to one of the devices."""
+        if (size := self.mesh.size) == 1:
+            return function(stack)
+        shape = next((size // n, n) for n in range(min(len(stack), size), 0, -1) if size % n == 0)
+        mesh = (
+            Mesh(self.mesh.devices.reshape(shape), AXES, axis_types=self.mesh.axis_types)
+            if isinstance(self.mesh, Mesh)
+            else AbstractMesh(shape, AXES, self.mesh.axis_types)
+        )
+        pin, shared = jax.lax.with_sharding_constraint, NamedSharding(mesh, PartitionSpec("fsdp"))
+        # By way of whole copies, since XLA cannot go straight from one division to the other.
+        return pin(pin(function(pin(pin(stack, self.replicated), shared)), shared), self.replicated)
+
     def shard(self, rows: int, build: Callable[[np.ndarray], Batch], at_least: int = 0) -> Batch:
         """A batch of that many rows, of which this host builds only its own, by their numbers.
 

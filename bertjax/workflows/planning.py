@@ -1,7 +1,6 @@
 """plan: what a pretraining run would need, before anything is rented."""
 
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bertjax import cost, hardware
@@ -21,7 +20,9 @@ def work_of(model: ModelConfig, phase: Phase) -> cost.Work:
     """A step of the phase, taking a row to hold about two sequences."""
     rows = phase.rows
     predicted = rows.seq_len if rows.objective == "ltr" else math.ceil(rows.mask_rate * rows.seq_len)
-    return cost.Work(model, phase.batch_size, rows.seq_len, predicted, predicted + 2 * model.pooler)
+    return cost.Work(
+        model, phase.batch_size, rows.seq_len, predicted, predicted + 2 * model.pooler, phase.candidates
+    )
 
 
 def plan(
@@ -33,16 +34,17 @@ def plan(
 ) -> dict[str, Any]:
     """Parameters, FLOPs, memory, hours and cost of `pretrain` with the same arguments. It writes nothing.
 
-    `settings` are the fields of `PlanSettings`. Of `corpus` it reads only the size of the vocabulary.
+    `settings` are the fields of `PlanSettings`. Of `corpus` it reads only the summary.
     """
     if callable(settings.get("activation")):
         del settings["activation"]
     chosen = PlanSettings.given(settings)
     devices = hardware.named(chosen.accelerator) if chosen.accelerator else _this_machine()
     start, objective = _start(init)
-    recipe = make_recipe(chosen, chosen.objective or objective, start)
-    known = chosen.vocab_size or (start.vocab_size if start else _vocab_size(corpus))
-    model = replace(recipe.model, vocab_size=known or ModelConfig.vocab_size)
+    summary = _summary(corpus)
+    known = chosen.vocab_size or (start.vocab_size if start else summary.get("vocab_size"))
+    recipe = make_recipe(chosen, chosen.objective or objective, start, known, summary.get("tokens", math.inf))
+    model = recipe.model
 
     phases: list[dict[str, Any]] = []
     for phase in recipe.phases:
@@ -89,11 +91,9 @@ def _start(init: "PathLike | Bert | None") -> tuple[ModelConfig | None, Objectiv
     return start.config, objective_of(start.network)
 
 
-def _vocab_size(corpus: Sources) -> int | None:
+def _summary(corpus: Sources) -> dict[str, Any]:
     names = as_list(corpus)
-    if len(names) != 1 or not is_corpus(names[0]):
-        return None
-    return read_corpus_manifest(names[0])["summary"]["vocab_size"]
+    return read_corpus_manifest(names[0])["summary"] if len(names) == 1 and is_corpus(names[0]) else {}
 
 
 def _assumptions(

@@ -1,8 +1,10 @@
 """pretrain: a corpus to a run."""
 
 import math
-from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from bertjax import cost, hosts, runs, runtime
 from bertjax.bert import Bert, load
@@ -10,18 +12,21 @@ from bertjax.config import Objective
 from bertjax.data.corpus import Corpus
 from bertjax.data.rows import Rows
 from bertjax.data.sources import Sources
+from bertjax.data.statistics import sample_text, token_counts, word_vectors
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.activations import activation_name
-from bertjax.model.heads import abstract_network
+from bertjax.model.head_start import with_head_start
+from bertjax.model.heads import Network, abstract_network
 from bertjax.presets import Phase, Recipe, held_out_sample, make_cadence, make_recipe
 from bertjax.settings import PlanSettings, PretrainSettings
 from bertjax.tasks.pretraining import SCORES, Pretraining, heads_for, held_out_rows, objective_of
+from bertjax.tasks.sampling import Sampler
 from bertjax.training import checkpoint
 from bertjax.training.fit import Run, Stage
-from bertjax.weights import weights_of, with_weights
+from bertjax.weights import Weights, weights_of, with_weights
 from bertjax.workflows.common import announce, initial_weights, open_corpus, weights_fingerprint
-from bertjax.workflows.devices import arrange, trainer_for
+from bertjax.workflows.devices import arrange, network_options, trainer_for
 from bertjax.workflows.planning import work_of
 
 _WARNED_DAYS = 14
@@ -41,10 +46,10 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
     with runs.claimed(folder):
         start = None if init is None else hosts.together(lambda: load(init))
         objective = chosen.objective or (objective_of(start.network) if start else "mlm+nsp")
-        recipe = make_recipe(chosen, objective, start.config if start else None)
+        recipe_for = partial(make_recipe, chosen, objective, start.config if start else None)
+        recipe_for()  # So that a mistake shows before any text is prepared.
         text = open_corpus(corpus, folder, init, start.tokenizer if start else None, shared=True)
-        if start is None:
-            recipe = replace(recipe, model=replace(recipe.model, vocab_size=len(text.tokenizer)))
+        recipe = recipe_for(None if start else len(text.tokenizer), text.summary["tokens"])
         ways = [arrange(work_of(recipe.model, each), chosen) for each in recipe.phases]
         heads, origin = heads_for(objective), weights_fingerprint(start) if start else None
         runs.open_run(folder, recipe, heads, text.tokenizer, corpus=text.fingerprint, init=origin)
@@ -55,13 +60,24 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
         _announce(recipe, ways, checkpoint.latest_step(folder) if hosts.is_first() else 0)
         # Guessing gives a loss of ln(vocabulary).
         limit = 5 * math.log(recipe.model.vocab_size)
-        run = Run(folder, stages, recipe.optimizer, chosen.seed, make_cadence(chosen), loss_limit=limit)
-        weights, result = run.fit(
-            lambda: initial_weights(network, chosen.seed, weights_of(start.network) if start else {})
-        )
+        cadence, dtype = make_cadence(chosen), network_options(ways[0])["dtype"]
+        run = Run(folder, stages, recipe.optimizer, chosen.seed, cadence, loss_limit=limit, dtype=dtype)
+        weights, result = run.fit(partial(_first_weights, network, recipe, text, start))
     bert = Bert(with_weights(network, weights), text.tokenizer, seq_len=recipe.phases[-1].rows.seq_len)
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
+
+
+def _first_weights(network: Network, recipe: Recipe, text: Corpus, start: Bert | None) -> Weights:
+    seed, size = recipe.rows.seed, recipe.model.vocab_size
+    weights = initial_weights(network, seed, weights_of(start.network) if start else {})
+    if recipe.head_start is None:
+        return weights
+    sample = sample_text(text.train)
+    vectors = partial(word_vectors, sample, size, rng=np.random.default_rng(seed))
+    weights = with_head_start(weights, recipe.model, recipe.head_start, token_counts(sample, size), vectors)
+    # Another processor's linear algebra would round them otherwise.
+    return hosts.first_hosts(weights)
 
 
 def _stage(
@@ -69,7 +85,12 @@ def _stage(
 ) -> Stage:
     rows, length = Rows(text.train, text.tokenizer, phase.rows), phase.rows.seq_len
     held_out, sample = held_out_rows(text, objective, length), held_out_sample(chosen, phase.batch_size)
-    trainer = trainer_for(way, Pretraining(rows, phase.batch_size, phase.steps.start), heads_for(objective))
+    size = phase.candidates
+    sampler = (
+        Sampler(token_counts(sample_text(text.train), way.work.model.vocab_size), size) if size else None
+    )
+    task = Pretraining(rows, phase.batch_size, phase.steps.start, sampler)
+    trainer = trainer_for(way, task, heads_for(objective))
     epochs = len(phase.steps) * phase.batch_size / rows.per_epoch
     shape = f"{len(phase.steps):,} steps of {phase.batch_size} x {length} tokens ({epochs:,.2f} epochs)"
     log.info(f"Then: {shape}, {way}." if phase.steps.start else f"Training: {objective}, {shape}.")
@@ -87,11 +108,8 @@ def _stage(
 
 
 def _announce(recipe: Recipe, ways: list[cost.Execution], done: int) -> None:
-    log.info(
-        "Optimizer: {optimizer}, peak rate {lr:g} after {warmup_steps:,} steps.".format_map(
-            vars(recipe.optimizer)
-        )
-    )
+    line = "Optimizer: {optimizer}, peak rate {lr:g} after {warmup_steps:,} steps, decay {weight_decay:g}."
+    log.info("%s Dropout: %g.", line.format_map(vars(recipe.optimizer)), recipe.model.dropout)
     left = [len(range(max(done, each.steps.start), each.steps.stop)) for each in recipe.phases]
     seconds = [way.seconds(PlanSettings.utilisation) for way in ways]
     days = sum(steps * (each or 0) for steps, each in zip(left, seconds, strict=True)) / 86_400

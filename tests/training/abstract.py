@@ -16,6 +16,7 @@ from bertjax.model.heads import abstract_network
 from bertjax.presets import make_recipe
 from bertjax.settings import PretrainSettings
 from bertjax.tasks.pretraining import Pretraining
+from bertjax.tasks.sampling import Sampler
 from bertjax.training.sharding import BY_ROW, Layout
 from bertjax.training.step import Program, State
 from bertjax.weights import weights_of
@@ -30,9 +31,11 @@ def chosen_way(hardware, **settings):
     return cost.choose(work_of(recipe.model, recipe.phases[0]), hardware, chosen)
 
 
-def traced_step(way, layout):
+def traced_step(way, layout, optimizer="adamw"):
     """The step as `pretrain` would build it, and its state."""
-    work, optimizer = way.work, bj.make_optimizer(bj.OptimizerConfig())
+    work, dtype = way.work, network_options(way)["dtype"]
+    optimizer = bj.make_optimizer(bj.OptimizerConfig(optimizer=optimizer), dtype, layout.share_out)
+    sampler = Sampler(np.ones(work.model.vocab_size), work.candidates) if work.candidates else None
     network = abstract_network(work.model, ["mlm", "nsp"], **network_options(way))
     weights = weights_of(network)
     state = layout.abstract(State(weights, jax.eval_shape(optimizer.init, weights)))
@@ -42,11 +45,15 @@ def traced_step(way, layout):
         lambda each: jax.ShapeDtypeStruct((work.rows, *each.shape[1:]), each.dtype, sharding=by_row),
         rows.batch(np.arange(1)),
     )
-    return Program(network, Pretraining.measure, layout, way.passes).trace(optimizer, state, batch), state
+    return Program(network, Pretraining(rows, 0, sampler=sampler).measure, layout, way.passes).trace(
+        optimizer, state, batch
+    ), state
 
 
 if __name__ == "__main__":
     for each in sys.argv[2:]:
-        way = chosen_way(runtime.hardware(), **ast.literal_eval(each))
-        compiled = traced_step(way, Layout.of_all_hosts(way.fsdp))[0].lower().compile()
+        settings = ast.literal_eval(each)
+        way = chosen_way(runtime.hardware(), **settings)
+        optimizer = "muon" if settings.get("recipe") == "fast" else "adamw"
+        compiled = traced_step(way, Layout.of_all_hosts(way.fsdp), optimizer)[0].lower().compile()
         print(compiled.as_text() if sys.argv[1] == "text" else runtime.bytes_needed(compiled))

@@ -25,7 +25,7 @@ def small_network(dtype="float32", options=None, **changes):
 
 def gradients_of(network, batch, passes=1, fsdp=1):
     layout = Layout.of_all_hosts(fsdp)
-    function = jax.jit(Program(network, Pretraining.measure, layout, passes).gradients)
+    function = jax.jit(Program(network, Pretraining(None, 0).measure, layout, passes).gradients)
     rows = layout.shard(len(batch.inputs.token_ids), batch.only)
     losses, gradients = function(layout.place(weights_of(network)), rows, 3, 7)
     return jax.device_get(losses | gradients)

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+import torch
 
 import bertjax as bj
 from bertjax.model.heads import abstract_network
@@ -53,3 +54,38 @@ def test_lamb_follows_algorithm_2_of_you_et_al():
                 direction *= np.linalg.norm(x) / np.linalg.norm(direction)
             expected[name] = x - 0.1 * (11 - t) / 10 * direction
     assert_trees_close(weights, expected, 1e-5)
+
+
+def test_muon_moves_hidden_matrices_as_pytorchs_does_and_leaves_the_rest_to_adam():
+    rng = np.random.default_rng(0)
+    shapes = {"a.kernel": (16, 16), "b.kernel": (16, 16), "up.kernel": (16, 64), "down.weight": (16, 64)}
+    shares = {"a.bias": 0.4, "embeddings.tokens": 0.4, "embeddings.positions": 0.04}
+    shapes |= {name: (16,) if name == "a.bias" else (16, 16) for name in shares}
+
+    def draw():
+        return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+    def as_torch(name, array):
+        return torch.tensor(array.T if name.endswith("kernel") else array)
+
+    settings = {"optimizer": "muon", "lr": 0.1, "warmup_steps": 0, "clip_norm": 0, "position_rate": 0.1}
+    optimizer, start = bj.make_optimizer(bj.OptimizerConfig(weight_decay=0, **settings)), draw()
+    theirs = {name: as_torch(name, each).requires_grad_() for name, each in start.items()}
+    peers = [torch.optim.Adam([theirs[name]], 0.1 * share, eps=1e-6) for name, share in shares.items()]
+    peers.append(torch.optim.Muon([x for name, x in theirs.items() if name not in shares], 0.1, 0))
+    weights, state = start, optimizer.init(start)
+    for _ in range(3):
+        gradients = draw()
+        updates, state = optimizer.update(gradients, state, weights)
+        weights = optax.apply_updates(weights, updates)
+        for name, each in theirs.items():
+            each.grad = as_torch(name, gradients[name])
+        for each in peers:
+            each.step()
+    for name, each in theirs.items():
+        ours, moved = (
+            as_torch(name, np.asarray(weights[name] - start[name])),
+            each - as_torch(name, start[name]),
+        )
+        # PyTorch iterates in bfloat16.
+        assert (ours - moved).norm() < (1e-3 if name in shares else 0.04) * moved.norm(), name

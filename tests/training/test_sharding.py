@@ -35,6 +35,15 @@ def test_the_whole_step_lowers_for_a_tpu_slice_with_its_state_divided(monkeypatc
     assert 1 / chips < held / (12 * cost.pretraining_parameters(way.work.model)) < 1 / chips + 0.002
 
 
+def test_the_fast_recipe_lowers_for_a_pod_with_muon_shared_out(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    way = chosen_way(hardware.named("v5e-64"), size="mini", recipe="fast", batch_size=256, fsdp=8)
+    program = traced_step(way, layout_of(way), "muon")[0].lower(lowering_platforms=("tpu",)).as_text()
+    assert "splash_mha_fwd" in program and "x30592x" not in program
+    # 18 square matrices go to 16 chips, and 8 wide ones to 8.
+    assert '"data"=4, "fsdp"=16' in program and re.search(r"sharding_constraint.*8x256x1024", program)
+
+
 def test_the_whole_step_lowers_for_gpus(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     # JAX asks cuDNN for its version before it lowers that kernel.
