@@ -8,14 +8,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from bertjax import hf, runs, runtime
-from bertjax.batch import Inputs
 from bertjax.config import ModelConfig, RowConfig, TaskConfig
 from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path
-from bertjax.inference import Predictor
+from bertjax.inference import Filler, Predictor
 from bertjax.model.heads import Network
 from bertjax.settings import EmbedSettings, PredictSettings
 from bertjax.tasks.base import Prediction, TextTask
@@ -38,6 +36,7 @@ class Bert:
     summary: dict[str, Any] = field(default_factory=dict)
     """From `pretrain` or `finetune`: its step, its held-out scores and the run's speed."""
     _predictors: dict[Any, Predictor] = field(default_factory=dict, init=False)
+    _fillers: dict[Network, Filler] = field(default_factory=dict, init=False)
 
     @property
     def config(self) -> ModelConfig:
@@ -73,11 +72,10 @@ class Bert:
         limit = self.config.max_positions
         require(len(ids) <= limit, f"the text has {len(ids)} tokens, and the model takes {limit}.")
 
-        # Lengths are rounded up so that few shapes are ever compiled.
-        columns = np.arange(min(max(32, 2 ** (len(ids) - 1).bit_length()), limit))[None]
-        inputs = Inputs.padded(np.resize(ids, columns.shape), mask=columns < len(ids))
-        # A left-to-right model predicts a token from the column before it.
-        scores = _probabilities(self.network, inputs, np.array([masks]) - self.config.causal)
+        if self.network not in self._fillers:
+            self._fillers[self.network] = Filler(self.network)
+        scores = self._fillers[self.network].probabilities(ids, masks)[:, : len(tokenizer)]
+        likeliest = np.argpartition(-scores, min(top_k, len(tokenizer)) - 1)[:, :top_k]
         guesses = [
             [
                 {
@@ -86,9 +84,9 @@ class Bert:
                     "score": float(row[token]),
                     "sequence": tokenizer.decode([*ids[1:mask], token, *ids[mask + 1 : -1]]),
                 }
-                for token in np.argsort(-row)[:top_k].tolist()
+                for token in tokens[np.argsort(-row[tokens])].tolist()
             ]
-            for mask, row in zip(masks, np.asarray(scores)[0, :, : len(tokenizer)], strict=True)
+            for mask, row, tokens in zip(masks, scores, likeliest, strict=True)
         ]
         return guesses if len(guesses) > 1 else guesses[0]
 
@@ -145,11 +143,6 @@ class Bert:
     def export_hf(self, out: PathLike) -> None:
         """Write a new folder that transformers loads: safetensors, config and tokenizer."""
         hf.export(self.network, self.tokenizer, self.task, as_path(out))
-
-
-@nnx.jit
-def _probabilities(network: Network, inputs: Inputs, columns: jax.Array) -> jax.Array:
-    return jax.nn.softmax(network(inputs, {"mlm": columns})["mlm"])
 
 
 def load(model: PathLike | Bert) -> Bert:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from bertjax import runtime
-from bertjax.batch import Batch
+from bertjax.batch import Batch, Inputs
 from bertjax.config import ModelConfig, Precision
 from bertjax.data.batching import fill_batches
 from bertjax.data.examples import Example, chunks
@@ -19,7 +19,7 @@ from bertjax.model.heads import Network, with_precision
 from bertjax.tasks.base import Encoded, LabelledTask, Prediction, TextTask
 from bertjax.training.loop import prefetched
 from bertjax.training.sharding import Layout
-from bertjax.weights import Weights, variables_of, with_weights
+from bertjax.weights import Weights, values_of, variables_of, with_weights
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384
 """In a batch, on each device. A CPU is fastest while a batch's arrays stay in its cache."""
@@ -60,7 +60,7 @@ class Predictor:
         self._forward = jax.jit(partial(_forward, self._network, task))
 
     def predict(self, examples: Iterable[Example], weights: Weights | None = None) -> Iterator[Prediction]:
-        weights = weights or {name: each.get_value() for name, each in self._variables.items()}
+        weights = weights or values_of(self._variables)
         if self._layout.mesh.size > 1:
             weights = self._layout.place(weights)
         count = cut = 0
@@ -87,15 +87,36 @@ class Predictor:
         with runtime.reusing_memory() if len(placements) > 1 else nullcontext():
             for placement in placements:
                 inputs, targets = lay_out(units, placement)
-                batch = self._layout.shard(
-                    placement.shape.rows, Batch(inputs, {self.task.head: targets}).only
-                )
+                batch = Batch(inputs, {self.task.head: targets})
+                if self._layout.mesh.size > 1:
+                    batch = self._layout.shard(placement.shape.rows, batch.only)
                 running.append((placement, self._forward(weights, batch)))
         for placement, outputs in running:
             found |= collect(units, placement, np.asarray(outputs))
         if not all(np.isfinite(outputs).all() for _, outputs in running):
             raise UsageError("the model's outputs are not finite: its weights are damaged.")
         return [found[number] for number in range(len(units))]
+
+
+class Filler:
+    """The same for the masked words of one sequence."""
+
+    def __init__(self, network: Network) -> None:
+        self._variables, self._config = variables_of(network), network.encoder.config
+        self._forward = jax.jit(partial(_word_probabilities, with_precision(network, np.float32)))
+
+    def probabilities(self, ids: list[int], masks: list[int]) -> np.ndarray:
+        """[masks, vocabulary]. Both lengths are rounded up, so that few shapes are ever compiled."""
+        length = min(max(32, 2 ** (len(ids) - 1).bit_length()), self._config.max_positions)
+        inputs = Inputs.padded(np.resize(ids, (1, length)), mask=np.arange(length) < len(ids))
+        slots = 1 if len(masks) == 1 else 8 if len(masks) <= 8 else length
+        # A left-to-right model predicts a token from the column before it.
+        columns = np.resize(masks, (1, slots)) - self._config.causal
+        return np.asarray(self._forward(values_of(self._variables), inputs, columns))[0, : len(masks)]
+
+
+def _word_probabilities(network: Network, weights: Weights, inputs: Inputs, columns: jax.Array) -> jax.Array:
+    return jax.nn.softmax(with_weights(network, weights)(inputs, {"mlm": columns})["mlm"])
 
 
 def _forward(network: Network, task: TextTask, weights: Weights, batch: Batch) -> jax.Array:

@@ -105,6 +105,8 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, without [CLS] or [SEP]."""
         require(not isinstance(texts, str), "encode takes a list of texts.")
+        if len(texts) < 4 and sum(map(len, texts)) < 1000:  # Waking the library's threads would take longer.
+            return [self.backend.encode(each).ids for each in texts]
         return [each.ids for each in self.backend.encode_batch_fast(texts)]
 
     def locate(self, texts: Sequence[str]) -> list[Located]:

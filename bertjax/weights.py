@@ -19,8 +19,12 @@ def variables_of(module: nnx.Module) -> dict[str, Any]:
     return {_name(path): each for path, each in nnx.to_flat_state(nnx.state(module, nnx.Param))}
 
 
+def values_of(variables: Mapping[str, Any]) -> Weights:
+    return {name: each.get_raw_value() for name, each in variables.items()}
+
+
 def weights_of(module: nnx.Module) -> Weights:
-    return {name: each.get_value() for name, each in variables_of(module).items()}
+    return values_of(variables_of(module))
 
 
 def with_weights(module: Module, weights: Mapping[str, Any]) -> Module:

@@ -1,9 +1,11 @@
 import shutil
 
+import jax
 import pytest
 
 import bertjax as bj
-from tests.helpers import files_of
+from bertjax.config import TaskConfig
+from tests.helpers import files_of, lively_bert
 
 
 @pytest.mark.parametrize(
@@ -43,3 +45,13 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_still_loads(run, tm
     shutil.move(folder / "checkpoints/20", tmp_path)
     bj.load(folder)
     assert "after step 15 of 20" in messages()
+
+
+def test_texts_of_new_lengths_compile_only_a_few_shapes(run, caplog):
+    pretrained, tuned = bj.load(run), lively_bert(TaskConfig("classify", 64, labels=("a", "b")))
+    with jax.log_compiles():
+        for words in range(1, 60):
+            tuned.predict(["bada " * words])
+            tuned.embed(["bada " * words] * (words % 3 + 1))
+            assert len(pretrained.fill_mask("kile " * words + "[MASK] " * (words % 3 + 2))) == words % 3 + 2
+    assert 3 <= caplog.text.count("Finished XLA compilation") <= 9

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import jax
@@ -128,10 +129,15 @@ def require_finite(step: int, scalars: dict[str, Any]) -> None:
 
 def prefetched(load: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     """`map`, working a little ahead."""
+    items = iter(items)
+    first = list(islice(items, 2))
+    if len(first) < 2:  # A thread would take longer to start than one text takes to predict.
+        yield from map(load, first)
+        return
     # A thread, not a process: forking after JAX has started can deadlock.
     pool = ThreadPoolExecutor(1, "bertjax-batches")
     queue: deque[Future[Any]] = deque()
-    for item in items:
+    for item in chain(first, items):
         queue.append(pool.submit(load, item))
         if len(queue) > _STEPS_AHEAD:
             yield queue.popleft().result()
