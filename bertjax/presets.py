@@ -37,15 +37,17 @@ class Method:
     """What `--recipe` names: the defaults that differ from the configs' own, which are the paper's."""
 
     defaults: dict[str, Any] = field(default_factory=dict)
-    by_epochs: Callable[[float], dict[str, Any]] = lambda _: {}
-    """More of them, for a run that sees its corpus that many times."""
+    by_epochs: Callable[[float, int, bool], dict[str, Any]] = lambda *_: {}
+    """More of them, from a run's epochs and steps, and whether it starts from trained weights."""
     head_start: HeadStart | None = None
     sampled_softmax: bool = False
 
 
-def _against_memorising(epochs: float) -> dict[str, Any]:
-    doublings = math.log2(max(epochs / 4, 1))
-    return {"dropout": round(min(0.05 * doublings, 0.3), 2), "weight_decay": 0.05}
+def _against_memorising(epochs: float, steps: int, pretrained: bool) -> dict[str, Any]:
+    """Decay forgets within about ten epochs. It would also forget what pretrained weights know."""
+    dropout = min(0.05 * math.log2(max(epochs / 4, 1)), 0.3)
+    decay = 0.05 if pretrained else min(max(15 * epochs / steps, 0.05), 2)
+    return {"dropout": round(dropout, 2), "weight_decay": round(decay, 2)}
 
 
 RECIPES = {
@@ -116,7 +118,7 @@ def make_recipe(
         )
         phase2, seen = (length, last, last_batch), seen + last * (last_batch * length - seen / steps)
     stated = {name: value for name, value in vars(settings).items() if value is not None}
-    values = method.defaults | method.by_epochs(seen / tokens) | stated
+    values = method.defaults | method.by_epochs(seen / tokens, steps, bool(start)) | stated
 
     model = _model(settings, _for(ModelConfig, {"vocab_size": vocab_size} | values), objective, start)
     rows = RowConfig.given(_for(RowConfig, values) | {"objective": objective})
@@ -217,8 +219,9 @@ def _peak_rate(optimizer: str | None, model: ModelConfig, steps: int, pretrained
     if optimizer == "muon":
         # Its steps have one size at any width, but those of many layers add up.
         rate = 0.012 * min(1000 / steps, 1) ** 0.25 * min(4 / model.layers, 1) ** 0.5
-    # The full rate would undo much of what pretrained weights know.
-    return float(f"{rate * (0.3 if pretrained else 1):.2g}")
+    if pretrained:  # The full rate would undo much of what they know.
+        rate *= 0.03 if optimizer == "muon" else 0.3
+    return float(f"{rate:.2g}")
 
 
 def _model(
