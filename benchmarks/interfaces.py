@@ -23,6 +23,7 @@ from pathlib import Path
 
 SMALL_JOBS = "load", "export", "fill_mask", "predict", "embed", "evaluate", "finetune", "pretrain"
 CASES = [*(f"{job}:1" for job in SMALL_JOBS), *(f"{job}:100000" for job in ("predict", "embed", "evaluate"))]
+EXACT = {"precision": "float32"}
 MASKED = "the treaty was [MASK] in 1919."
 
 
@@ -40,16 +41,19 @@ def ours(job, folder, new):
         "embed": lambda: bert.embed(texts),
         "evaluate": lambda: bj.evaluate(bert, table),
         "finetune": lambda: bj.finetune(
-            bert, task="classify", train=folder / "step.csv", dev=table, epochs=1, out=new()
+            bert, task="classify", train=folder / "step.csv", dev=table, epochs=1, out=new(), **EXACT
         ),
-        "pretrain": lambda: bj.pretrain(folder / "corpus", init=bert, steps=1, eval_rows=1, out=new()),
+        "pretrain": lambda: bj.pretrain(
+            folder / "corpus", init=bert, steps=1, eval_rows=1, out=new(), **EXACT
+        ),
     }[job]
 
 
 def command(job, folder, out):
     model, texts, table = folder / "classifier", folder / "texts.txt", folder / "table.csv"
-    tune = "--task", "classify", "--train", folder / "step.csv", "--dev", table, "--epochs", 1
-    more = "--init", folder / "pretrained", "--steps", 1, "--eval-rows", 1
+    exact = "--precision", "float32"
+    tune = "--task", "classify", "--train", folder / "step.csv", "--dev", table, "--epochs", 1, *exact
+    more = "--init", folder / "pretrained", "--steps", 1, "--eval-rows", 1, *exact
     return {
         "export": ("export", model, "--out", out),
         "fill_mask": ("fill-mask", folder / "pretrained", MASKED),

@@ -1,7 +1,7 @@
 """Time to a held-out loss: bertjax's recipes against a ModernBERT with as many weights.
 
     python benchmarks/time_to_loss.py CORPUS --out results
-    python benchmarks/time_to_loss.py CORPUS --out results --size mini --minutes 30 --rates 1e-3
+    python benchmarks/time_to_loss.py CORPUS --out results --size mini --minutes 30 --batch-size 32
 
 All train on masked words alone, on rows of 128 tokens of one prepared corpus, one after the other.
 
@@ -30,6 +30,7 @@ import bertjax as bj
 from bertjax import cost
 
 LENGTH, SCORED_ROWS, LOOKS = 128, 1024, 6
+PEER = "ModernBERT, along one run"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -122,6 +123,7 @@ def train_bertjax(corpus, options, recipe, steps):
 
 def plot(curves, target, options):
     import matplotlib.pyplot as plt
+    from matplotlib.ticker import LogLocator
 
     _, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
     for name, points in curves.items():
@@ -129,7 +131,7 @@ def plot(curves, target, options):
         axes.plot(seconds, losses, marker="o", label=name)
     axes.axhline(target, color="grey", linestyle=":")
     axes.set(xscale="log", xlabel="Seconds", ylabel="Held-out loss", title=f"{options.size}: time to loss")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:,.0f}", minor_formatter="")
     axes.legend()
     plt.savefig(options.out / f"time-to-loss-{options.size}.png", dpi=110)
 
@@ -140,12 +142,12 @@ def main():
     parser.add_argument("--out", type=Path, required=True, help="for the runs, the points and the plot")
     parser.add_argument("--size", default="tiny")
     parser.add_argument("--minutes", type=float, default=8)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3, 6e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3, 8e-3])
     parser.add_argument("--peer-batch-size", type=int, default=32)
     parser.add_argument("--peer-precision", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--fast", type=int, nargs="*", default=[300, 600, 1200, 2400], metavar="STEPS")
-    parser.add_argument("--paper", type=int, nargs="*", default=[500, 1500], metavar="STEPS")
+    parser.add_argument("--fast", type=int, nargs="*", default=[600, 1200, 2400, 3600], metavar="STEPS")
+    parser.add_argument("--paper", type=int, nargs="*", default=[1000, 3000], metavar="STEPS")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     transformers.logging.disable_progress_bar()
@@ -159,13 +161,13 @@ def main():
     for rate in options.rates:
         tried.append(train_peer(options.corpus, options, rate))
         report(f"ModernBERT at {rate:g}", tried[-1][-1])
-    curves = {"ModernBERT": min(tried, key=lambda points: points[-1][2])}
+    curves = {PEER: min(tried, key=lambda points: points[-1][2])}
     for recipe in "paper", "fast":
         for steps in getattr(options, recipe):
             point = report(recipe, train_bertjax(options.corpus, options, recipe, steps))
-            curves.setdefault(f"bertjax, {recipe}", []).append(point)
-    budget, _, target = curves["ModernBERT"][-1]
-    if times := [seconds for seconds, _, loss in curves.get("bertjax, fast", []) if loss <= target]:
+            curves.setdefault(f"{recipe}, whole runs", []).append(point)
+    budget, _, target = curves[PEER][-1]
+    if times := [seconds for seconds, _, loss in curves.get("fast, whole runs", []) if loss <= target]:
         print(
             f"\nfast reaches {target:.3f} within {min(times):.0f} s: 1/{budget / min(times):.1f} of the time."
         )

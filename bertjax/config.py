@@ -159,8 +159,10 @@ class OptimizerConfig(Settings):
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-6
     optimizer: OptimizerName = "adamw"
+    embedding_rate: float = 1.0
+    """The embeddings' share of Adam's rate."""
     position_rate: float = 1.0
-    """The share of the other embeddings' rate at which those of positions and segments learn."""
+    """The positions' share of that."""
     frozen: tuple[str, ...] = ()
     """Weights whose names start with one of these stay as they are."""
 
@@ -177,6 +179,8 @@ class HeadStart(Settings):
 
     neighbours: bool = True
     """The first layer's heads look at the tokens nearby."""
+    matching: bool = True
+    """In a model for pairs, they also look for like tokens."""
     word_vectors: bool = True
     """Tokens that have like neighbours in the corpus have like embeddings."""
     frequencies: bool = True

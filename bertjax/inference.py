@@ -109,7 +109,7 @@ class Filler:
         """[masks, vocabulary]. Both lengths are rounded up, so that few shapes are ever compiled."""
         length = min(max(32, 2 ** (len(ids) - 1).bit_length()), self._config.max_positions)
         inputs = Inputs.padded(np.resize(ids, (1, length)), mask=np.arange(length) < len(ids))
-        slots = 1 if len(masks) == 1 else 8 if len(masks) <= 8 else length
+        slots = next(each for each in (1, 8, 64, length) if each >= len(masks))
         # A left-to-right model predicts a token from the column before it.
         columns = np.resize(masks, (1, slots)) - self._config.causal
         return np.asarray(self._forward(values_of(self._variables), inputs, columns))[0, : len(masks)]

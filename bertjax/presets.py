@@ -53,7 +53,13 @@ def _against_memorising(epochs: float, steps: int, pretrained: bool) -> dict[str
 RECIPES = {
     "paper": Method(),
     "fast": Method(
-        {"optimizer": "muon", "position_rate": 0.1, "mask_rate": 0.35, "attention_dropout": 0.0},
+        {
+            "optimizer": "muon",
+            "embedding_rate": 0.25,
+            "position_rate": 0.1,
+            "mask_rate": 0.35,
+            "attention_dropout": 0.0,
+        },
         _against_memorising,
         HeadStart(),
         sampled_softmax=True,

@@ -11,10 +11,13 @@ from jaxtyping import Float, Int
 from bertjax.config import HeadStart, ModelConfig
 from bertjax.weights import Weights
 
-_TOKEN_DEVIATION = 0.15
+_TOKEN_DEVIATION = 0.04
+"""About that of a trained BERT, so that the usual rates suit its fine-tuning."""
 _MOST_WAVES = 16
-_NEIGHBOUR_SCORE = 8
-"""A head's attention score at its own neighbour. Far positions score about 0."""
+_NEIGHBOUR_SCORE, _SAME_TOKEN_SCORE = 8, 10
+"""A head's attention scores. Those of other tokens are about 0."""
+_TOKENS, _POSITIONS, _TYPES = (f"encoder.embeddings.{each}" for each in ("tokens", "positions", "types"))
+_QUERY, _KEY = (f"encoder.layers.0.attention.{each}.kernel" for each in ("query", "key"))
 
 
 def with_head_start(
@@ -26,9 +29,11 @@ def with_head_start(
 ) -> Weights:
     """`word_vectors` gives each token a vector of length 1 in that many dimensions."""
     weights = {name: np.array(each) for name, each in random.items()}
+    for name in _TOKENS, _POSITIONS, _TYPES:
+        weights[name] /= 4
     waves = min(_MOST_WAVES, model.width // 8, model.width // model.heads // 2) * parts.neighbours
     # The first dimensions are left to the positions.
-    tokens = weights["encoder.embeddings.tokens"][:, 2 * waves :]
+    tokens = weights[_TOKENS][:, 2 * waves :]
     length = _TOKEN_DEVIATION * np.sqrt(tokens.shape[1])
     if parts.word_vectors:
         tokens[:] = length * word_vectors(tokens.shape[1])
@@ -38,11 +43,14 @@ def with_head_start(
         weights["heads.mlm.bias"][:] = np.log(counts / counts.sum())
     if waves:
         _look_at_neighbours(weights, model, _frequencies(waves, model.max_positions), length)
-    # So that the embeddings reach the top of a deep model, and a wide one's first logits stay small.
+    if parts.matching and model.pooler:
+        _look_for_the_same_token(weights, model, 2 * waves)
+    # So that the embeddings reach the top of a deep model.
     for name in weights:
         if name.startswith("encoder.layers.") and (".out." in name or ".down." in name):
             weights[name] *= min(1, 2 / model.layers)
-    weights["heads.mlm.norm.scale"] *= min(1, 16 / np.sqrt(model.width))
+    # Small embeddings need a large gain to give confident logits, though less so in a wide model.
+    weights["heads.mlm.norm.scale"] *= min(3.75, 60 / np.sqrt(model.width))
     return weights
 
 
@@ -62,14 +70,30 @@ def _look_at_neighbours(weights: Weights, model: ModelConfig, frequencies: np.nd
     share = np.clip(64 / model.width, 0.25, 0.5)  # Of the input's variance.
     angles = np.arange(model.max_positions)[:, None] * frequencies
     amplitude = token * np.sqrt(share / (1 - share) / len(frequencies))
-    weights["encoder.embeddings.positions"][:, :size] = amplitude * np.hstack(
-        [np.cos(angles), np.sin(angles)]
-    )
+    weights[_POSITIONS][:, :size] = amplitude * np.hstack([np.cos(angles), np.sin(angles)])
 
     gain = np.sqrt(_NEIGHBOUR_SCORE * np.sqrt(depth) / (share * model.width))
-    query, key = (weights[f"encoder.layers.0.attention.{name}.kernel"] for name in ("query", "key"))
+    query, key = weights[_QUERY], weights[_KEY]
     for head in range(model.heads):
         offset = -(head + 1) if model.causal else (head // 2 + 1) * (1 if head % 2 else -1)
         cos, sin = np.diag(np.cos(offset * frequencies)), np.diag(np.sin(offset * frequencies))
         own, columns = np.eye(model.width, size), slice(head * depth, head * depth + size)
         query[:, columns], key[:, columns] = gain * own @ np.block([[cos, sin], [-sin, cos]]), gain * own
+
+
+def _look_for_the_same_token(weights: Weights, model: ModelConfig, taken: int) -> None:
+    """A head's other dimensions compare tokens, so that it can learn what the texts of a pair share.
+
+    The positions have `taken` that many, of the input and of each head.
+    """
+    depth, rng = model.width // model.heads, np.random.default_rng(0)
+    if not (free := depth - taken):
+        return
+    weights[_TYPES][:, taken:] *= 8  # As large as a token, to show on which side a match lies.
+    gain = np.sqrt(1.5 * _SAME_TOKEN_SCORE * np.sqrt(depth) / free)
+    for head in range(model.heads):
+        projection = np.linalg.qr(rng.standard_normal((model.width - taken, free)))[0]
+        for name in _QUERY, _KEY:
+            weights[name][:, head * depth + taken : (head + 1) * depth] = np.pad(
+                gain * projection, [(taken, 0), (0, 0)]
+            )

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from bertjax.config import OptimizerConfig
 from bertjax.training.muon import ShareOut, scale_by_muon
 
+_POSITIONS = "embeddings.positions"
 _ADAM_BESIDE_MUON = 0.4
 """Its rate as a share of Muon's."""
 
@@ -44,8 +45,8 @@ def _by_name(function: Callable[[str, Any], Any], tree: Any) -> Any:
 
 
 def _for_muon(name: str, weight: Any) -> bool:
-    """Tables, and a head with a row for each of two classes, are not maps between hidden states."""
-    return weight.ndim == 2 and "embeddings" not in name and min(weight.shape) > 2
+    """Not tables, nor what sees only one token of a sequence: Muon would take full steps on its noise."""
+    return weight.ndim == 2 and not any(each in name for each in ("embeddings", "pooler", "nsp"))
 
 
 def _direction(
@@ -61,7 +62,8 @@ def _direction(
 
 
 def _share_of_rate(config: OptimizerConfig, name: str, weight: Any) -> float:
-    share = config.position_rate if name.endswith(("embeddings.positions", "embeddings.types")) else 1
+    share = config.embedding_rate if "embeddings" in name and weight.ndim == 2 else 1
+    share *= config.position_rate if name.endswith(_POSITIONS) else 1
     if config.optimizer != "muon":
         return share
     if not _for_muon(name, weight):
@@ -84,6 +86,11 @@ def make_optimizer(
     def by_share(updates: Any, _: Any) -> Any:
         return _by_name(lambda name, x: x * _share_of_rate(config, name, x), updates)
 
+    def with_decay(weights: Any) -> Any:
+        # Positions that learn slowly hold their initial waves, which only decay would ever change.
+        slow = config.position_rate < 1
+        return _by_name(lambda name, x: x and not (slow and name.endswith(_POSITIONS)), decayed(weights))
+
     penalty = optax.add_decayed_weights(config.l2, decayed) if config.l2 else optax.identity()
     clip = clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     trust = optax.masked(optax.scale_by_trust_ratio(), decayed)
@@ -91,9 +98,9 @@ def make_optimizer(
         penalty,
         clip,
         _direction(config, dtype, share_out),
-        optax.add_decayed_weights(config.weight_decay, decayed),
-        trust if config.optimizer == "lamb" else optax.identity(),
         optax.stateless(by_share),
+        optax.add_decayed_weights(config.weight_decay, with_decay),
+        trust if config.optimizer == "lamb" else optax.identity(),
         optax.scale_by_learning_rate(learning_rate(config)),
     )
     if not config.frozen:

@@ -14,6 +14,19 @@ from bertjax.weights import with_weights
 from tests.helpers import toy_tokenizer
 
 
+def first_attention(text, folder, size, **changes):
+    """[heads, queries, keys], as transformers computes it."""
+    tokenizer, rng = toy_tokenizer(), np.random.default_rng(0)
+    config = bj.model_config(size, layers=1, vocab_size=len(tokenizer), **changes)
+    network, counts = abstract_network(config, ["mlm"]), np.arange(1, len(tokenizer) + 1)
+    vectors = partial(word_vectors, rng.integers(5, len(tokenizer), 512), len(tokenizer), rng=rng)
+    weights = with_head_start(random_weights(network, 0), config, HeadStart(), counts, vectors)
+    np.testing.assert_allclose(np.exp(weights["heads.mlm.bias"]), counts / counts.sum(), 1e-5)
+    bj.Bert(with_weights(network, weights), tokenizer).export_hf(folder / "hf")
+    model = transformers.BertModel.from_pretrained(folder / "hf", attn_implementation="eager")
+    return model(torch.tensor(text[None]), output_attentions=True).attentions[0][0].detach().numpy()
+
+
 @pytest.mark.parametrize(
     ("size", "causal", "offsets"),
     [
@@ -23,17 +36,16 @@ from tests.helpers import toy_tokenizer
     ],
 )
 def test_in_transformers_each_head_looks_at_its_neighbour_among_512(size, causal, offsets, tmp_path):
-    tokenizer, rng = toy_tokenizer(), np.random.default_rng(0)
-    config = bj.model_config(size, layers=1, vocab_size=len(tokenizer), causal=causal, pooler=False)
-    network, text = abstract_network(config, ["mlm"]), rng.integers(5, len(tokenizer), 512)
-    counts, vectors = np.arange(1, len(tokenizer) + 1), partial(word_vectors, text, len(tokenizer), rng=rng)
-    weights = with_head_start(random_weights(network, 0), config, HeadStart(), counts, vectors)
-    bj.Bert(with_weights(network, weights), tokenizer).export_hf(tmp_path / "hf")
-
-    model = transformers.BertModel.from_pretrained(tmp_path / "hf", attn_implementation="eager")
-    attention = model(torch.tensor(text[None]), output_attentions=True).attentions[0][0].detach().numpy()
-    queries = np.arange(6, 506)
-    for head, offset in zip(attention, offsets, strict=True):
+    text, queries = np.random.default_rng(1).integers(5, 90, 512), np.arange(6, 506)
+    for head, offset in zip(
+        first_attention(text, tmp_path, size, causal=causal, pooler=False), offsets, strict=True
+    ):
         assert (head[queries].argmax(1) == queries + offset).all()
         assert head[queries, queries + offset].mean() > 0.5
-    np.testing.assert_allclose(np.exp(weights["heads.mlm.bias"]), counts / counts.sum(), 1e-5)
+
+
+def test_in_a_model_for_pairs_a_token_also_looks_at_its_twin_far_away(tmp_path):
+    attention, queries = first_attention(np.tile(np.arange(5, 55), 2), tmp_path, "tiny"), np.arange(50)
+    assert np.median(attention[:, queries, queries + 50]) > 20 * np.median(
+        attention[:, queries, queries + 30]
+    )

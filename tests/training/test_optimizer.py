@@ -59,7 +59,7 @@ def test_lamb_follows_algorithm_2_of_you_et_al():
 def test_muon_moves_hidden_matrices_as_pytorchs_does_and_leaves_the_rest_to_adam():
     rng = np.random.default_rng(0)
     shapes = {"a.kernel": (16, 16), "b.kernel": (16, 16), "up.kernel": (16, 64), "down.weight": (16, 64)}
-    shares = {"a.bias": 0.4, "embeddings.tokens": 0.4, "embeddings.positions": 0.04}
+    shares = {"a.bias": 0.4, "pooler.kernel": 0.4, "embeddings.tokens": 0.2, "embeddings.positions": 0.02}
     shapes |= {name: (16,) if name == "a.bias" else (16, 16) for name in shares}
 
     def draw():
@@ -69,7 +69,10 @@ def test_muon_moves_hidden_matrices_as_pytorchs_does_and_leaves_the_rest_to_adam
         return torch.tensor(array.T if name.endswith("kernel") else array)
 
     settings = {"optimizer": "muon", "lr": 0.1, "warmup_steps": 0, "clip_norm": 0, "position_rate": 0.1}
-    optimizer, start = bj.make_optimizer(bj.OptimizerConfig(weight_decay=0, **settings)), draw()
+    optimizer, start = (
+        bj.make_optimizer(bj.OptimizerConfig(weight_decay=0, embedding_rate=0.5, **settings)),
+        draw(),
+    )
     theirs = {name: as_torch(name, each).requires_grad_() for name, each in start.items()}
     peers = [torch.optim.Adam([theirs[name]], 0.1 * share, eps=1e-6) for name, share in shares.items()]
     peers.append(torch.optim.Muon([x for name, x in theirs.items() if name not in shares], 0.1, 0))
@@ -89,3 +92,10 @@ def test_muon_moves_hidden_matrices_as_pytorchs_does_and_leaves_the_rest_to_adam
         )
         # PyTorch iterates in bfloat16.
         assert (ours - moved).norm() < (1e-3 if name in shares else 0.04) * moved.norm(), name
+
+
+def test_positions_that_learn_slowly_are_not_decayed():
+    weights = {f"encoder.embeddings.{name}": np.ones((2, 2), np.float32) for name in ("positions", "tokens")}
+    optimizer = bj.make_optimizer(bj.OptimizerConfig(lr=0.1, warmup_steps=0, position_rate=0.1))
+    updates, _ = optimizer.update(optax.tree.zeros_like(weights), optimizer.init(weights), weights)
+    np.testing.assert_allclose([updates[name][0, 0] for name in weights], [0, -0.001], 1e-6)
