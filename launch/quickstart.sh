@@ -11,9 +11,7 @@ use_environment "$extras"
 
 out=${OUT:-runs/quickstart}
 bertjax prepare demo: --vocab-size 2048 --out "$out/corpus"
-# Short rows and many masks take a new model past mere word frequency within minutes.
-bertjax pretrain "$out/corpus" --out "$out" \
-  --steps 4000 --seq-len 16 --batch-size 64 --objective mlm --mask-rate 0.25 --dropout 0 --lr 2e-3 \
+bertjax pretrain "$out/corpus" --out "$out" --recipe fast --objective mlm --steps 2500 --seq-len 32 \
   --log-every 250 "$@"
 bertjax fill-mask "$out" \
   "return true if the file [MASK] not exist." \
