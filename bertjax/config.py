@@ -180,7 +180,7 @@ class HeadStart(Settings):
     neighbours: bool = True
     """The first layer's heads look at the tokens nearby."""
     matching: bool = True
-    """In a model for pairs, they also look for like tokens."""
+    """In a model for pairs, some of them also look for like tokens."""
     word_vectors: bool = True
     """Tokens that have like neighbours in the corpus have like embeddings."""
     frequencies: bool = True

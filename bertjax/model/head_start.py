@@ -91,7 +91,9 @@ def _look_for_the_same_token(weights: Weights, model: ModelConfig, taken: int) -
         return
     weights[_TYPES][:, taken:] *= 8  # As large as a token, to show on which side a match lies.
     gain = np.sqrt(1.5 * _SAME_TOKEN_SCORE * np.sqrt(depth) / free)
-    for head in range(model.heads):
+    # A token matches itself best, which slows a head's other learning. So the nearest ones are spared,
+    # unless there are no others.
+    for head in range(max(model.heads // 2, 2) * (model.heads > 2), model.heads):
         projection = np.linalg.qr(rng.standard_normal((model.width - taken, free)))[0]
         for name in _QUERY, _KEY:
             weights[name][:, head * depth + taken : (head + 1) * depth] = np.pad(

@@ -44,6 +44,11 @@ def test_in_transformers_each_head_looks_at_its_neighbour_among_512(size, causal
         assert head[queries, queries + offset].mean() > 0.5
 
 
+def test_in_a_model_for_pairs_with_four_heads_the_first_two_keep_to_the_neighbours(tmp_path):
+    attention, queries = first_attention(np.arange(5, 85), tmp_path, "mini"), np.arange(1, 79)
+    assert (attention[:2, queries].argmax(2) == [queries - 1, queries + 1]).all()
+
+
 def test_in_a_model_for_pairs_a_token_also_looks_at_its_twin_far_away(tmp_path):
     attention, queries = first_attention(np.tile(np.arange(5, 55), 2), tmp_path, "tiny"), np.arange(50)
     assert np.median(attention[:, queries, queries + 50]) > 20 * np.median(

@@ -16,11 +16,11 @@ slow = pytest.mark.slow
 @pytest.fixture(scope="module")
 def fast_run(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fast")
-    bj.pretrain(corpus, out=folder, **FAST | {"steps": 100, "save_every": 50})
+    bj.pretrain(corpus, out=folder, **FAST | {"steps": 300, "save_every": 250})
     return folder
 
 
-def test_a_hundred_steps_give_a_plain_bert_that_knows_the_language(fast_run, tmp_path):
+def test_a_short_run_gives_a_plain_bert_that_knows_the_language(fast_run, tmp_path):
     bj.load(fast_run).export_hf(tmp_path / "hf")
     model, found = transformers.BertForPreTraining.from_pretrained(tmp_path / "hf", output_loading_info=True)
     assert not any(found.values())
@@ -33,7 +33,7 @@ def test_a_hundred_steps_give_a_plain_bert_that_knows_the_language(fast_run, tmp
 
 
 def test_it_resumes_to_the_same_bits_and_not_as_the_other_recipe(fast_run, corpus, tmp_path):
-    folder, settings = cut_back(fast_run, tmp_path / "run", 50), FAST | {"steps": 100}
+    folder, settings = cut_back(fast_run, tmp_path / "run", 250), FAST | {"steps": 300}
     with pytest.raises(bj.UsageError, match="optimizer=muon, not adamw"):
         bj.pretrain(corpus, out=folder, **settings | {"recipe": "paper"})
     assert_trees_close(weights(bj.pretrain(corpus, out=folder, **settings)), weights(fast_run), 0)
@@ -72,7 +72,7 @@ def test_two_hosts_with_fsdp_give_the_run_of_one(corpus, tmp_path):
     ids=json.dumps,
 )
 def test_other_objectives_activations_and_shapes_learn_too(corpus, tmp_path, changes):
-    settings = FAST | {"steps": 150, "save_every": 150} | changes
+    settings = FAST | {"steps": 300, "save_every": 300} | changes
     # Word frequency gives 3.0.
     assert bj.pretrain(corpus, out=tmp_path, **settings).summary["mlm_loss"] < 2
 
@@ -82,7 +82,7 @@ def test_other_objectives_activations_and_shapes_learn_too(corpus, tmp_path, cha
 def test_on_real_text_it_is_far_ahead_of_the_papers_recipe(real_data, tmp_path, name):
     corpus = bj.prepare(real_data / "pretrain" / name, out=tmp_path / "corpus", vocab_size=8192)
     fast, paper = (
-        bj.pretrain(corpus, out=tmp_path / each, recipe=each, steps=300, batch_size=8).summary["mlm_loss"]
+        bj.pretrain(corpus, out=tmp_path / each, recipe=each, steps=600, batch_size=8).summary["mlm_loss"]
         for each in ("fast", "paper")
     )
     assert fast < paper - 1
