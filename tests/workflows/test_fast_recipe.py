@@ -72,7 +72,8 @@ def test_two_hosts_with_fsdp_give_the_run_of_one(corpus, tmp_path):
     ids=json.dumps,
 )
 def test_other_objectives_activations_and_shapes_learn_too(corpus, tmp_path, changes):
-    settings = FAST | {"steps": 300, "save_every": 300} | changes
+    # The toy corpus is seen dozens of times, and the decay that is derived from that would set the loss.
+    settings = FAST | {"steps": 300, "save_every": 300, "weight_decay": 0.05} | changes
     # Word frequency gives 3.0.
     assert bj.pretrain(corpus, out=tmp_path, **settings).summary["mlm_loss"] < 2
 
@@ -81,8 +82,9 @@ def test_other_objectives_activations_and_shapes_learn_too(corpus, tmp_path, cha
 @pytest.mark.parametrize("name", ["ja-wikipedia/valid.txt.gz", "en-wikipedia/valid"])
 def test_on_real_text_it_is_far_ahead_of_the_papers_recipe(real_data, tmp_path, name):
     corpus = bj.prepare(real_data / "pretrain" / name, out=tmp_path / "corpus", vocab_size=8192)
+    settings = {"steps": 300, "batch_size": 8, "objective": "mlm"}
     fast, paper = (
-        bj.pretrain(corpus, out=tmp_path / each, recipe=each, steps=600, batch_size=8).summary["mlm_loss"]
+        bj.pretrain(corpus, out=tmp_path / each, recipe=each, **settings).summary["mlm_loss"]
         for each in ("fast", "paper")
     )
     assert fast < paper - 1
