@@ -15,7 +15,7 @@ from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path
 from bertjax.inference import Filler, Predictor
 from bertjax.model.heads import Network
-from bertjax.settings import EmbedSettings, PredictSettings
+from bertjax.settings import EmbedSettings, InferenceSettings, PredictSettings
 from bertjax.tasks.base import Prediction, TextTask
 from bertjax.tasks.catalog import task_for
 from bertjax.tasks.embedding import Embedding
@@ -135,10 +135,14 @@ class Bert:
     ) -> Iterator[Prediction]:
         if isinstance(data, str) and not (os.path.exists(data) or re.search(r"\.\w+$|\*|^\w+://|^~/", data)):
             raise UsageError(f"there is no file {data!r:.60}. In Python, give even one text in a list.")
+        return self.predictor(task, chosen).predict(task.read(data, chosen))
+
+    def predictor(self, task: TextTask, chosen: InferenceSettings) -> Predictor:
+        """The same one each time, so that nothing is compiled twice."""
         kind = self.network, task, chosen.precision, chosen.batch_size
         if kind not in self._predictors:
-            self._predictors[kind] = Predictor(self.network, task, chosen.precision, chosen.batch_size)
-        return self._predictors[kind].predict(task.read(data, chosen))
+            self._predictors[kind] = Predictor(*kind)
+        return self._predictors[kind]
 
     def export_hf(self, out: PathLike) -> None:
         """Write a new folder that transformers loads: safetensors, config and tokenizer."""

@@ -10,7 +10,6 @@ from bertjax.config import TaskConfig
 from bertjax.data.sources import Sources
 from bertjax.errors import require
 from bertjax.files import PathLike, as_path
-from bertjax.inference import Predictor
 from bertjax.messages import log
 from bertjax.model.heads import with_precision
 from bertjax.presets import Phase
@@ -45,8 +44,7 @@ def _on_examples(bert: Bert, config: TaskConfig, data: Any, chosen: EvaluateSett
     task.check(examples)
     if config.kind == "squad" and config.abstains is None:
         task = task_for(task.config, bert.tokenizer, abstains=not all(each.label for each in examples))
-    predictor = Predictor(bert.network, task, chosen.precision, chosen.batch_size)
-    return {"examples": len(examples)} | predictor.score(examples)
+    return {"examples": len(examples)} | bert.predictor(task, chosen).score(examples)
 
 
 def _on_text(name: object, bert: Bert, data: Sources, chosen: EvaluateSettings) -> dict[str, Any]:
