@@ -22,8 +22,6 @@ class Rows:
         self._tokenizer = tokenizer
         self.planner = Planner(split, config.seq_len, pairs=config.objective == "mlm+nsp")
         self._masker = Masker(tokenizer, config, self.planner.max_sequences, self.planner.specials)
-        self.predicted = config.seq_len if config.objective == "ltr" else self._masker.slots
-        """Columns of a row at which vocabulary logits are needed."""
         self.per_epoch = -(-self.planner.extent // (config.seq_len - self.planner.specials))
         self._order_key, self._phase_key, self._pair_key, self._mask_key = hash_of(config.seed, np.arange(4))
 

@@ -1,14 +1,14 @@
 """pretrain: a corpus to a run."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from bertjax import cost, hosts, runs, runtime
 from bertjax.bert import Bert, load
-from bertjax.config import Objective
 from bertjax.data.corpus import Corpus
 from bertjax.data.rows import Rows
 from bertjax.data.sources import Sources
@@ -56,24 +56,28 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
 
         network = abstract_network(recipe.model, heads)
         announce(Bert(network, text.tokenizer), ways[0])
-        stages = [_stage(*each, text, objective, chosen) for each in zip(recipe.phases, ways, strict=True)]
+        sample, size = cache(partial(sample_text, text.train)), recipe.candidates
+        sampler = Sampler(token_counts(sample(), recipe.model.vocab_size), size) if size else None
+        stages = [_stage(*each, text, sampler, chosen) for each in zip(recipe.phases, ways, strict=True)]
         _announce(recipe, ways, checkpoint.latest_step(folder) if hosts.is_first() else 0)
         # Guessing gives a loss of ln(vocabulary).
         limit = 5 * math.log(recipe.model.vocab_size)
         cadence, dtype = make_cadence(chosen), network_options(ways[0])["dtype"]
         run = Run(folder, stages, recipe.optimizer, chosen.seed, cadence, loss_limit=limit, dtype=dtype)
-        weights, result = run.fit(partial(_first_weights, network, recipe, text, start))
+        weights, result = run.fit(partial(_first_weights, network, recipe, sample, start))
     bert = Bert(with_weights(network, weights), text.tokenizer, seq_len=recipe.phases[-1].rows.seq_len)
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
 
 
-def _first_weights(network: Network, recipe: Recipe, text: Corpus, start: Bert | None) -> Weights:
+def _first_weights(
+    network: Network, recipe: Recipe, text: Callable[[], np.ndarray], start: Bert | None
+) -> Weights:
     seed, size = recipe.rows.seed, recipe.model.vocab_size
     weights = initial_weights(network, seed, weights_of(start.network) if start else {})
     if recipe.head_start is None:
         return weights
-    sample = sample_text(text.train)
+    sample = text()
     vectors = partial(word_vectors, sample, size, rng=np.random.default_rng(seed))
     weights = with_head_start(weights, recipe.model, recipe.head_start, token_counts(sample, size), vectors)
     # Another processor's linear algebra would round them otherwise.
@@ -81,14 +85,11 @@ def _first_weights(network: Network, recipe: Recipe, text: Corpus, start: Bert |
 
 
 def _stage(
-    phase: Phase, way: cost.Execution, text: Corpus, objective: Objective, chosen: PretrainSettings
+    phase: Phase, way: cost.Execution, text: Corpus, sampler: Sampler | None, chosen: PretrainSettings
 ) -> Stage:
+    objective = phase.rows.objective
     rows, length = Rows(text.train, text.tokenizer, phase.rows), phase.rows.seq_len
     held_out, sample = held_out_rows(text, objective, length), held_out_sample(chosen, phase.batch_size)
-    size = phase.candidates
-    sampler = (
-        Sampler(token_counts(sample_text(text.train), way.work.model.vocab_size), size) if size else None
-    )
     task = Pretraining(rows, phase.batch_size, phase.steps.start, sampler)
     trainer = trainer_for(way, task, heads_for(objective))
     epochs = len(phase.steps) * phase.batch_size / rows.per_epoch
