@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,7 @@ def save_text(folder, vocabulary):
         tokenizer = bj.Tokenizer.load(vocabulary)
     except bj.UsageError:
         print(f"{vocabulary} is out of reach: training a vocabulary, padded to {VOCAB_SIZE:,}.")
-        tokenizer = train_tokenizer(demo_text().splitlines(), VOCAB_SIZE)
+        tokenizer = train_tokenizer(Counter(demo_text().split()), VOCAB_SIZE)
     # Not `prepare`, so that a machine with only JAX and PyTorch needs no sentence splitter.
     documents = [tokenizer.encode(re.split(r"(?<=\.)\s", each)) for each in demo_text().split("\n\n")]
     sentences = [each for document in documents for each in document]

@@ -48,6 +48,13 @@ def _show(result: dict[str, Any], json: bool) -> None:
             )
 
 
+def _paths(names: Sequence[str]) -> list[Any]:
+    """The library would take a list of strings that name nothing for texts."""
+    from bertjax.files import as_path
+
+    return [as_path(each) for each in names]
+
+
 def _train(workflow: Callable[[], Any], json: bool) -> None:
     from bertjax import hosts
 
@@ -73,15 +80,17 @@ def prepare(
     settings: Annotated[PrepareSettings, _FLAT],
     json: Json = False,
 ) -> None:
-    """Tokenize raw text into a corpus.
+    """Tokenize raw text into a corpus. The same command again goes on where it stopped.
 
     Args:
-        sources: Files, folders or globs, or demo: for the built-in corpus.
+        sources: Files, folders, globs, corpora to join, tfds:NAME[:SPLIT], or demo: for the built-in text.
         out: The folder to create.
         valid: Text to score on. Default: about 5% of the documents are held out.
         tokenizer: Reuse the vocabulary of this model, corpus or vocab.txt. Default: train one.
     """
-    corpus = bj.prepare(sources, out=out, valid=valid, tokenizer=tokenizer, **asdict(settings))
+    corpus = bj.prepare(
+        _paths(sources), out=out, valid=_paths(valid), tokenizer=tokenizer, **asdict(settings)
+    )
     if json:
         _show(corpus.summary, json)
 
@@ -98,11 +107,11 @@ def pretrain(
     """Pretrain a model. The same command again resumes it.
 
     Args:
-        corpus: What prepare made, or sources to prepare with the defaults.
+        corpus: One or more corpora that prepare made, or sources to prepare with the defaults.
         out: The run's folder.
         init: Start from this model's weights: a run folder, a Hugging Face folder or a Hub name.
     """
-    _train(lambda: bj.pretrain(corpus, out=out, init=init, **asdict(settings)), json)
+    _train(lambda: bj.pretrain(_paths(corpus), out=out, init=init, **asdict(settings)), json)
 
 
 def plan(
@@ -142,7 +151,7 @@ def finetune(
 
     Args:
         task: A kind of task, or a GLUE task by name.
-        train: CSV, TSV, JSON, JSON Lines, Parquet or CoNLL files, or a folder or glob of them.
+        train: CSV, TSV, JSON, JSON Lines, Parquet or CoNLL files, a folder or glob, or tfds:NAME[:SPLIT].
         dev: Examples that choose the best epoch. Default: a tenth of --train is held out.
         out: The run's folder.
     """
@@ -164,7 +173,7 @@ def evaluate(
     Args:
         data: A corpus, whose held-out part is scored, raw text, or labelled files.
     """
-    _show(bj.evaluate(model, data, **asdict(settings)), json)
+    _show(bj.evaluate(model, _paths(data), **asdict(settings)), json)
 
 
 def predict(model: Model, file: File, /, *, settings: Annotated[PredictSettings, _FLAT]) -> None:

@@ -1,8 +1,11 @@
 """Paths, local or gs://, and ways to write that neither overwrite nor leave half a result."""
 
+import errno
+import hashlib
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,12 +14,16 @@ from importlib.util import find_spec
 from typing import IO, Any
 
 from etils.epath import Path
+from filelock import FileLock, Timeout
 
 from bertjax.errors import UsageError, require
+from bertjax.messages import log
 
 PathLike = str | os.PathLike[str]
 _PARTIAL = ".partial-"
 _MOVING = f"{_PARTIAL}moving"
+WORK = f"{_PARTIAL}work"
+_WORTH_KEEPING = 1_000_000
 
 
 def as_path(path: PathLike) -> Path:
@@ -100,20 +107,70 @@ def require_unused(folder: Path, allowed: Sequence[str] = ()) -> None:
 def new_folder(folder: Path, manifest: str, allowed: Sequence[str] = ()) -> Iterator[Path]:
     """A local place to write files. They move to `folder` when all are done, `manifest` last."""
     require_unused(folder, allowed)
+    with unless_left_empty(folder), _drafts_for(folder) as drafts:
+        yield drafts
+        require_unused(folder, allowed)
+        names = sorted((each.name for each in drafts.iterdir()), key=manifest.__eq__)
+        (drafts / _MOVING).write_text("\n".join(names))
+        for name in _MOVING, *names:
+            _publish(drafts / name, folder / name)
+        (folder / _MOVING).unlink()
+
+
+@contextmanager
+def unless_left_empty(folder: Path) -> Iterator[None]:
+    """If the block makes the folder and leaves nothing in it, it is removed."""
     existed = folder.exists()
     try:
-        with _drafts_for(folder) as drafts:
-            yield drafts
-            require_unused(folder, allowed)
-            names = sorted((each.name for each in drafts.iterdir()), key=manifest.__eq__)
-            (drafts / _MOVING).write_text("\n".join(names))
-            for name in _MOVING, *names:
-                _publish(drafts / name, folder / name)
-            (folder / _MOVING).unlink()
+        yield
     finally:
         if not existed and is_local(folder):
-            with suppress(OSError):  # Unless it is empty.
+            with suppress(OSError):
                 os.rmdir(folder)
+
+
+@contextmanager
+def locked(file: Path, busy: str) -> Iterator[None]:
+    """The system's own lock, which ends with its process."""
+    lock = FileLock(file, timeout=0, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"{busy} Stop it, or use another --out.") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK):  # As on some clusters' shared disks.
+            raise
+        log.warning("%s cannot be locked, so start no second command in it.", file.parent)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def work_folder(folder: Path, finished: bool) -> Iterator[Path]:
+    """A local place for the work towards `folder`. If the block fails, the next command finds it there."""
+    if finished:  # It may be read-only.
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+        return
+    require_unused(folder)
+    mark = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    home = folder if is_local(folder) else cache_folder() / "work" / mark
+    with (
+        unless_left_empty(home),
+        locked((work := home / WORK) / ".lock", f"another command writes {folder}."),
+    ):
+        for drafts in home.glob(f"{_PARTIAL}*"):  # Of a command that was killed.
+            if drafts != work and drafts.is_dir():
+                drafts.rmtree()
+        try:
+            yield work
+        except UsageError:
+            if sum(each.stat().length for each in work.iterdir()) < _WORTH_KEEPING:
+                shutil.rmtree(work, ignore_errors=True)
+            raise
+        shutil.rmtree(work, ignore_errors=True)
 
 
 @contextmanager

@@ -1,20 +1,25 @@
 """A run's folder: everything needed to use it or resume it. docs/formats.md describes the files."""
 
-import errno
-import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from etils.epath import Path
-from filelock import FileLock, Timeout
 
 from bertjax import hosts
 from bertjax.config import ModelConfig, RowConfig, TaskConfig
 from bertjax.errors import UsageError, require
-from bertjax.files import is_local, new_folder, read_manifest, require_unused, write_json
+from bertjax.files import (
+    is_local,
+    locked,
+    new_folder,
+    read_manifest,
+    require_unused,
+    unless_left_empty,
+    write_json,
+)
 from bertjax.messages import log
 from bertjax.model.activations import sample_values
 from bertjax.model.heads import Network, abstract_network
@@ -59,24 +64,12 @@ def _lock(folder: Path) -> Iterator[None]:
     if not is_local(folder):
         yield
         return
-    existed, lock = folder.exists(), FileLock(folder / _LOCK, timeout=0, fallback_to_soft=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UsageError(f"another command is training in {folder}. Stop it, or use another --out.") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK):  # As on some clusters' shared disks.
-            raise
-        log.warning("%s cannot be locked, so start no second command in it.", folder)
-    try:
-        yield
-    finally:
-        if not is_run(folder):
-            (folder / _LOCK).unlink(missing_ok=True)
-        lock.release()
-        if not existed:
-            with suppress(OSError):  # Unless it is empty.
-                os.rmdir(folder)
+    with unless_left_empty(folder), locked(folder / _LOCK, f"another command is training in {folder}."):
+        try:
+            yield
+        finally:
+            if not is_run(folder):
+                (folder / _LOCK).unlink(missing_ok=True)
 
 
 def open_run(

@@ -22,6 +22,9 @@ from bertjax.config import (
 from bertjax.errors import UsageError, require
 
 Pooling = Literal["mean", "cls", "tokens"]
+Format = Literal[
+    "auto", "text", "markdown", "wikiextractor", "wikitext", "aozora", "jsonl", "csv", "tsv", "parquet"
+]
 
 
 def _require_encoding(name: str) -> None:
@@ -37,16 +40,35 @@ class PrepareSettings(Settings):
     """Size of the WordPiece vocabulary to train. Default: up to 30,522, as the text allows."""
     cased: bool = False
     """Keep letter case in a trained vocabulary."""
+    mecab: bool = False
+    """Split Japanese into words with MeCab before training a vocabulary."""
     encoding: str = "utf-8"
     """The encoding of the source files."""
-    format: Literal["auto", "text", "wikiextractor"] = "auto"
-    """How to read each file. auto: WikiExtractor if it starts with <doc, otherwise text."""
+    text_field: str | None = None
+    """The column of the text in a table or dataset. Default: one with an obvious name."""
+    format: Format = "auto"
+    """How to read each file. auto: by its suffix and its first lines."""
     documents: Literal["file", "block", "line"] | None = None
-    """What a document is in a text file. Default: a block in the original BERT layout, else the file."""
+    """What a document is. Default: a record, a block in the original BERT layout, or else the file."""
+    shard: str | None = None
+    """I/N: prepare only part I of N, from 0. Give pretrain all the parts."""
+    workers: int | None = None
+    """Processes to use. Default: one for each core."""
 
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
+        self._within("workers", 1, 1024)
         _require_encoding(self.encoding)
+        require(
+            self.shard is None
+            or (re.fullmatch(r"[0-9]{1,5}/[0-9]{1,5}", self.shard) and self.shard_of[0] < self.shard_of[1]),
+            f"shard must be I/N, with I from 0 to N - 1, such as 0/4. It is {self.shard!r}.",
+        )
+
+    @property
+    def shard_of(self) -> tuple[int, int]:
+        number, count = (self.shard or "0/1").split("/")
+        return int(number), int(count)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,10 +16,17 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path, model_folder, read_json, write_json
+from bertjax.mecab import Mecab, is_japanese, mecab_of
 
 FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "added_tokens.json")
 CONTINUATION = "##"
 MAX_WORD_CHARACTERS = 100
+_WORD_CUTTER = pre_tokenizers.Sequence(
+    [
+        pre_tokenizers.BertPreTokenizer(),
+        pre_tokenizers.Split(tokenizers.Regex(rf".{{1,{MAX_WORD_CHARACTERS}}}(?!\p{{M}})"), "isolated"),
+    ]
+)
 
 
 class Specials(NamedTuple):
@@ -56,6 +64,10 @@ class Tokenizer:
     split_cjk: bool = True
     specials: Specials = Specials()  # noqa: RUF009
     added: tuple[AddedToken, ...] = ()
+    cut_long_words: bool = False
+    """Whether a word that is too long is cut, and not [UNK]."""
+    mecab: Mecab | None = None
+    """Finds the words, in place of BERT's rules."""
 
     def __len__(self) -> int:
         return len(self.vocabulary)
@@ -78,17 +90,25 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Equal for two tokenizers exactly when they have the same tokens and rules."""
         rules = self.lowercase, self.strip_accents, self.split_cjk, self.specials, self.added
-        return hashlib.sha256(json.dumps([self.vocabulary, *rules]).encode()).hexdigest()[:16]
+        words = self.cut_long_words, self.mecab
+        return hashlib.sha256(json.dumps([self.vocabulary, *rules, *words]).encode()).hexdigest()[:16]
 
     def _pipeline(self, *, match_specials: bool) -> tokenizers.Tokenizer:
         model = models.WordPiece(
             self.ids, unk_token=self.specials.unk, max_input_chars_per_word=MAX_WORD_CHARACTERS
         )
         pipeline = tokenizers.Tokenizer(model)
-        pipeline.normalizer = normalizers.BertNormalizer(
-            lowercase=self.lowercase, strip_accents=self.strip_accents, handle_chinese_chars=self.split_cjk
-        )
-        pipeline.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        if self.mecab:
+            pipeline.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        else:
+            pipeline.normalizer = normalizers.BertNormalizer(
+                lowercase=self.lowercase,
+                strip_accents=self.strip_accents,
+                handle_chinese_chars=self.split_cjk,
+            )
+            pipeline.pre_tokenizer = (
+                _WORD_CUTTER if self.cut_long_words else pre_tokenizers.BertPreTokenizer()
+            )
         pipeline.decoder = decoders.WordPiece()
         added = [each for each in self.added if match_specials or not each.special]
         pipeline.add_tokens([tokenizers.AddedToken(**each._asdict()) for each in added])
@@ -102,33 +122,59 @@ class Tokenizer:
     def backend(self) -> tokenizers.Tokenizer:
         return self._pipeline(match_specials=False)
 
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str] | None:
+        longest_first = sorted(
+            (each.content for each in self.added if not each.special), key=len, reverse=True
+        )
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})") if longest_first else None
+
+    def spaced(self, texts: Sequence[str]) -> Sequence[str]:
+        """The texts as `backend` takes them."""
+        mecab = self.mecab
+        return [mecab.spaced(each, self.lowercase, self._added_pattern) for each in texts] if mecab else texts
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, without [CLS] or [SEP]."""
         require(not isinstance(texts, str), "encode takes a list of texts.")
+        texts = self.spaced(texts)
         if len(texts) < 4 and sum(map(len, texts)) < 1000:  # Waking the library's threads would take longer.
             return [self.backend.encode(each).ids for each in texts]
         return [each.ids for each in self.backend.encode_batch_fast(texts)]
 
     def locate(self, texts: Sequence[str]) -> list[Located]:
         """The same, with where each token is in its text."""
-        return [
+        mecab = self.mecab
+        aligned = (
+            [mecab.aligned(each, self.lowercase, self._added_pattern) for each in texts] if mecab else []
+        )
+        located = [
             Located(each.ids, np.array(each.offsets, np.int32).reshape(-1, 2), each.word_ids)
-            for each in self.backend.encode_batch(texts)
+            for each in self.backend.encode_batch([spaced for spaced, _ in aligned] or texts)
         ]
+        for (_, offsets, _), (_, origins) in zip(located, aligned, strict=False):
+            offsets[:] = origins[offsets - [0, 1], [0, 1]]
+        return located
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(each) for each in ids])
 
     def save(self, folder: Path, **more_settings: Any) -> None:
         (folder / "vocab.txt").write_bytes("".join(f"{each}\n" for each in self.vocabulary).encode())
-        (folder / "tokenizer.json").write_bytes(self._pipeline(match_specials=True).to_str().encode())
-        settings = {
-            "tokenizer_class": "BertTokenizer",
-            "do_lower_case": self.lowercase,
-            "strip_accents": self.strip_accents,
-            "tokenize_chinese_chars": self.split_cjk,
-            **{f"{role}_token": token for role, token in self.specials._asdict().items()},
-        }
+        settings: dict[str, Any] = {"do_lower_case": self.lowercase}
+        if self.mecab:  # No tokenizer.json can say what MeCab does.
+            added = {self.ids[each.content]: each._asdict() for each in self.added}
+            settings |= self.mecab.settings() | {"added_tokens_decoder": added}
+        else:
+            (folder / "tokenizer.json").write_bytes(self._pipeline(match_specials=True).to_str().encode())
+            settings |= {
+                # BertTokenizer would replace the rules in tokenizer.json with its own.
+                "tokenizer_class": "PreTrainedTokenizerFast" if self.cut_long_words else "BertTokenizer",
+                "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+                "strip_accents": self.strip_accents,
+                "tokenize_chinese_chars": self.split_cjk,
+            }
+        settings |= {f"{role}_token": token for role, token in self.specials._asdict().items()}
         write_json(folder / "tokenizer_config.json", settings | more_settings)
 
     @classmethod
@@ -142,7 +188,15 @@ class Tokenizer:
             source = path.parent
         folder = model_folder(source, FILES)
         whole, settings, added = (read_json(folder / n) if (folder / n).exists() else {} for n in FILES[1:])
-        _require_plain_wordpiece(source, whole, settings)
+        rules: dict[str, Any]
+        if is_japanese(settings):
+            whole, mecab = {}, mecab_of(source, settings)
+            lowercase = bool(settings.get("do_lower_case"))
+            rules = {"lowercase": lowercase, "strip_accents": lowercase and not mecab, "split_cjk": False}
+            rules |= {"mecab": mecab}
+        else:
+            rules = {"cut_long_words": whole.get("pre_tokenizer") == json.loads(_WORD_CUTTER.__getstate__())}
+            _require_plain_wordpiece(source, whole, settings, rules["cut_long_words"])
         if whole:
             vocabulary = {number: token for token, number in whole["model"]["vocab"].items()}
         else:
@@ -151,7 +205,7 @@ class Tokenizer:
         extra = {number: {"content": token} for token, number in added.items()}
         extra |= {int(number): each for number, each in settings.get("added_tokens_decoder", {}).items()}
         extra |= {each["id"]: each for each in whole.get("added_tokens", [])}
-        return _assemble(source, vocabulary, extra, settings, whole.get("normalizer") or {})
+        return replace(_assemble(source, vocabulary, extra, settings, whole.get("normalizer") or {}), **rules)
 
 
 def _read_vocabulary(path: Path) -> dict[int, str]:
@@ -163,12 +217,15 @@ def _read_vocabulary(path: Path) -> dict[int, str]:
     return dict(enumerate(text.replace("\r\n", "\n").rstrip("\n").split("\n")))
 
 
-def _require_plain_wordpiece(source: PathLike, whole: dict[str, Any], settings: dict[str, Any]) -> None:
+def _require_plain_wordpiece(
+    source: PathLike, whole: dict[str, Any], settings: dict[str, Any], cuts: bool
+) -> None:
     name = settings.get("tokenizer_class") or "BertTokenizer"
     parts = [(whole.get(part) or {}).get("type") for part in ("model", "normalizer", "pre_tokenizer")]
     if whole:
         # Early tokenizer.json files do not name their model's type.
-        plain = parts[0] in ("WordPiece", None) and parts[1:] == ["BertNormalizer", "BertPreTokenizer"]
+        plain = parts[0] in ("WordPiece", None) and parts[1] == "BertNormalizer"
+        plain = plain and (parts[2] == "BertPreTokenizer" or cuts)
     else:
         plain = name.removesuffix("Fast") in ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
     found = " + ".join(filter(None, parts)) or name

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import contextmanager
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 import bertjax as bj
 from bertjax.config import TaskConfig
 from bertjax.data.corpus import Split
+from bertjax.data.vocabulary import train_tokenizer
 from bertjax.model.heads import abstract_network
 from bertjax.settings import TableSettings
 from bertjax.tasks.catalog import task_for
@@ -35,6 +37,18 @@ def toy_text(documents=120, seed=0):
     return (
         "\n\n".join("\n".join(sentence() for _ in range(rng.randint(2, 8))) for _ in range(documents)) + "\n"
     )
+
+
+def trained_tokenizer(texts, size, **rules):
+    return train_tokenizer(
+        Counter(" ".join(texts).split(" ")), size, bj.Tokenizer(tuple(Specials()), **rules)
+    )
+
+
+def texts(corpus, split=None):
+    """Its training documents, or those of `split`."""
+    split = split or corpus.train
+    return [corpus.tokenizer.decode(split.document(n)) for n in range(len(split.documents))]
 
 
 def numbered_split(documents):

@@ -1,14 +1,10 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 import bertjax as bj
 from bertjax.data.demo import demo_text
-from bertjax.data.vocabulary import train_tokenizer
-from bertjax.data.writer import WordCache
 from bertjax.files import as_path
-from tests.helpers import TINY_HUB_MODEL
+from tests.helpers import TINY_HUB_MODEL, trained_tokenizer
 
 TEXTS = [
     "Héllo, WORLD!  It's 3.14…",
@@ -31,7 +27,7 @@ def test_a_hub_tokenizer_gives_the_ids_that_it_gives_in_transformers(hub, name):
 
 @pytest.mark.parametrize("cased", [False, True])
 def test_a_trained_tokenizer_survives_saving_here_and_in_transformers(tmp_path, cased):
-    tokenizer = train_tokenizer([demo_text()[:20_000], *TEXTS], 600, cased=cased)
+    tokenizer = trained_tokenizer([demo_text()[:20_000], *TEXTS], 600, lowercase=not cased)
     tokenizer.save(as_path(tmp_path))
     assert bj.Tokenizer.load(tmp_path) == tokenizer
     theirs = AutoTokenizer.from_pretrained(tmp_path)
@@ -62,7 +58,7 @@ def test_a_bare_vocabulary_with_marks_keeps_them(tmp_path, word):
 
 
 def test_a_special_token_written_in_text_stays_text():
-    tokenizer = train_tokenizer(["a [SEP] [MASK] [CLS] b"], 100, cased=True)
+    tokenizer = trained_tokenizer(["a [SEP] [MASK] [CLS] b"], 100, lowercase=False)
     (ids,) = tokenizer.encode(["a [SEP] [MASK] b"])
     assert [tokenizer.vocabulary[each] for each in ids] == ["a", "[", "SEP", "]", "[", "MASK", "]", "b"]
 
@@ -71,18 +67,22 @@ def test_other_kinds_of_tokenizer_are_refused(tmp_path):
     (tmp_path / "vocab.txt").write_text("just\nwords\n")
     with pytest.raises(bj.UsageError, match=r"lacks \[PAD\]"):
         bj.Tokenizer.load(tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
-    with pytest.raises(bj.UsageError, match="BertJapaneseTokenizer"):
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "XLMRobertaTokenizer"}')
+    with pytest.raises(bj.UsageError, match="XLMRobertaTokenizer"):
         bj.Tokenizer.load(tmp_path)
 
 
-ALPHABET = "abAΣσς ,.\t\x1f\x85\u00a0\u0301\u200b中é"
-SMALL = train_tokenizer([ALPHABET, "ab abab"], 100)
-
-
-@settings(deadline=None, derandomize=True, database=None)
-@given(st.lists(st.text(ALPHABET, max_size=20), max_size=5))
-def test_tokenizing_each_spelling_once_gives_the_same_ids(texts):
-    assert [list(memoryview(each).cast("H")) for each in WordCache(SMALL).encode(texts)] == SMALL.encode(
-        texts
-    )
+def test_thai_phrases_of_any_length_survive_here_and_in_transformers(tmp_path):
+    phrase = "น้ำในแม่น้ำเจ้าพระยาขึ้นสูงมากในปีนี้"
+    tokenizer = trained_tokenizer([phrase, phrase * 5, *TEXTS], 300)
+    tokenizer.save(as_path(tmp_path))
+    assert bj.Tokenizer.load(tmp_path) == tokenizer
+    (ids,) = tokenizer.encode([phrase * 20])
+    assert tokenizer.decode(ids).replace(" ", "") == phrase * 20
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    assert_same_ids(tokenizer, theirs)
+    pair = theirs(phrase * 20, phrase * 20)
+    assert pair["input_ids"] == [2, *ids, 3, *ids, 3] and sum(pair["token_type_ids"]) == len(ids) + 1
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert bj.Tokenizer.load(tmp_path / "theirs") == tokenizer

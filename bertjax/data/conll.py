@@ -7,7 +7,7 @@ from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from bertjax.data.columns import key
-from bertjax.data.sources import Source
+from bertjax.data.source import Source
 from bertjax.errors import UsageError
 
 TAG = re.compile(r"O|[BIESLU]-\S.*", re.IGNORECASE)

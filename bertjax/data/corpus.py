@@ -9,8 +9,8 @@ from etils.epath import Path
 from filelock import FileLock
 from jaxtyping import Int
 
-from bertjax.errors import require
-from bertjax.files import PathLike, as_path, cache_folder, is_local, new_folder, read_manifest
+from bertjax.errors import UsageError, require
+from bertjax.files import WORK, PathLike, as_path, cache_folder, is_local, new_folder, read_manifest
 from bertjax.messages import log
 from bertjax.tokenizer import Tokenizer
 
@@ -42,11 +42,16 @@ class Split:
 
 
 def is_corpus(path: PathLike) -> bool:
-    return (as_path(path) / MANIFEST).exists()
+    # A user's own text may be called corpus.json.
+    return all((as_path(path) / each).exists() for each in (MANIFEST, "tokenizer_config.json"))
 
 
 def read_corpus_manifest(path: PathLike) -> dict[str, Any]:
-    require(is_corpus(path), f"{path} is not a prepared corpus: it has no {MANIFEST}.")
+    if not is_corpus(path):
+        require(
+            not (as_path(path) / WORK).exists(), f"{path} is not finished. Run its prepare command again."
+        )
+        raise UsageError(f"{path} is not a prepared corpus: it has no {MANIFEST}, or no tokenizer.")
     return read_manifest(as_path(path) / MANIFEST, FORMAT_VERSION)
 
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from bertjax.data.columns import key
-from bertjax.data.sources import Source
+from bertjax.data.source import Source
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
 

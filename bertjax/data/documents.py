@@ -1,162 +1,123 @@
-"""From a stream of text to documents and sentences, holding only a passage at a time."""
+"""From a source to its documents, holding only a passage or a record at a time."""
 
-import html
 import re
-import statistics
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
 
-from bertjax.data.sources import Source
-from bertjax.errors import require
-from bertjax.settings import PrepareSettings
+from bertjax.data.columns import TEXTS, Columns
+from bertjax.data.examples import as_text
+from bertjax.data.layouts import is_bert_layout, is_hard_wrapped, plain_text
+from bertjax.data.lines import PASSAGE_CHARACTERS, Passages, cleaned, lines_of, read_lines
+from bertjax.data.markup import MARKUPS
+from bertjax.data.source import Source
+from bertjax.data.tables import TABLE_SUFFIXES, Expected, Table, read_table
+from bertjax.errors import UsageError
+from bertjax.settings import PrepareSettings, TextSettings
 
-PASSAGE_CHARACTERS = 65_536
 _SAMPLE_CHARACTERS = 200_000
 _SAMPLE_LINES = 5000
-
-_SENTENCE_END = re.compile(r"""[.!?…。！？।؟][\s"'”’»)\]」』）]*$""")
-_DOC_START = re.compile(r'<doc(?:\s+\w+="[^>]*)?>', re.IGNORECASE)
-_JSON_RECORD = re.compile(r'\[?\s*\{\s*"[^"]*"\s*:')
-_TITLE = re.compile(r'title="(.*)"')
-_ESCAPE = re.compile(r"&(?:amp|lt|gt|quot);")
-_LEFTOVER_TAG = re.compile(
-    r"</?(?:br|nowiki|onlyinclude|includeonly|noinclude|ref|templatestyles)\b[^<>]*>", re.I
-)
+_TOP_LINES = 40
+_JSON_RECORD = re.compile(r'\s*\[?\s*\{\s*"[^"]*"\s*:')
 
 READINGS = {
-    "wikiextractor": "WikiExtractor output, a document per <doc>",
+    **{name: each.description for name, each in MARKUPS.items()},
+    **{unit: f"a document per {unit}" for unit in ("record", "file", "line")},
     "block": "a document per block of lines",
-    "file": "a document per file",
-    "line": "a document per line",
+    "corpus": "a prepared corpus",
 }
 
 
-class Line(NamedTuple):
-    text: str
-    whole: bool
-    """False for each piece of a very long line but the last."""
+def read_passages(source: Source, settings: PrepareSettings, readings: Counter[str]) -> Passages:
+    """`readings` counts the files by how they were read."""
+    kind: str = settings.format
+    if table := _as_table(source, settings):
+        kind = kind if kind in MARKUPS or kind == "text" else "auto"
+        yield from _records(texts_in(table, settings.text_field), kind, settings.documents, readings)
+    else:
+        if kind == "auto" and source.suffix in (".md", ".markdown") and not settings.documents:
+            kind = "markdown"
+        with source.open() as stream:
+            lines = read_lines(stream, str.rstrip if kind == "markdown" else str.strip)
+            yield from _text(lines, kind, settings.documents or source.documents, readings)
+    yield None
 
 
-Passages = Iterator[str | None]
-"""Paragraphs, or pieces of very long ones. None ends a document."""
+def texts_in(table: Table, field: str | None) -> Iterator[str]:
+    """Each record's text. A list in a cell is its lines."""
+    column = None
+    for place, record in table.records:
+        column = column or _text_column(table.columns, field)  # Empty JSON has no columns.
+        try:
+            if column not in record:
+                raise UsageError("the text is missing.")
+            cell: Any = record[column]
+            cell = cell.tolist() if hasattr(cell, "tolist") else cell
+            lines = cell if isinstance(cell, list | tuple) else [cell]
+            yield "\n".join([as_text(each, limit=None) for each in lines])
+        except UsageError as error:
+            raise UsageError(f"{table.columns.table}, {place}: {error}") from None
 
 
-def read_passages(sources: Iterable[Source], settings: PrepareSettings, readings: Counter[str]) -> Passages:
-    """The text of all `sources`. `readings` counts the files by how they were read."""
-    for source in sources:
-        lines = _lines(source)
-        sample = _take_sample(lines)
-        lines = chain(sample, lines)
-        first = next((line.text for line in sample if line.text), "")
-        require(
-            settings.format != "auto" or not _JSON_RECORD.match(first),
-            f"{source.name} holds JSON, and prepare reads plain text or WikiExtractor's <doc> output.",
-        )
-        if settings.format == "wikiextractor" or (settings.format == "auto" and _DOC_START.match(first)):
-            readings["wikiextractor"] += 1
-            yield from _wikiextractor(lines)
+def _text_column(columns: Columns, field: str | None) -> str:
+    return columns.need("the text", field, *TEXTS, "article raw_content contents", flag="--text-field")
+
+
+def _as_table(source: Source, settings: PrepareSettings) -> Table | None:
+    def suffices(columns: Columns) -> bool:
+        try:
+            return bool(_text_column(columns, settings.text_field))
+        except UsageError:
+            return False
+
+    suffix = f".{settings.format}" if f".{settings.format}" in TABLE_SUFFIXES else source.suffix
+    if not source.records and suffix not in TABLE_SUFFIXES:
+        if not (_JSON_RECORD.match(source.beginning()) and settings.format == "auto"):
+            return None
+        suffix = ".jsonl"  # As WikiExtractor writes it, in files without a suffix.
+    return read_table(source, suffix, TextSettings(), Expected("delimited", suffices, listed=["text"]))
+
+
+def _records(texts: Iterator[str], kind: str, unit: str | None, readings: Counter[str]) -> Passages:
+    top = list(islice(texts, 8))
+    texts = chain(top, texts)
+    # WikiText is published with a line in each record.
+    by_line = _markup_of([each[:PASSAGE_CHARACTERS].strip() for each in top]) if kind == "auto" else kind
+    if unit or by_line == "wikitext":
+        yield from _text(chain.from_iterable(map(lines_of, texts)), kind, unit, readings)
+        return
+    readings["record"] += 1
+    strip, ignored = str.rstrip if kind == "markdown" else str.strip, Counter[str]()
+    for text in texts:
+        if len(text) < PASSAGE_CHARACTERS and "\n" not in text and "\r" not in text and kind not in MARKUPS:
+            yield cleaned(text).strip()
         else:
-            blocks = [[line.text for line in block] for full, block in groupby(sample, _has_text) if full]
-            unit = settings.documents or source.documents or ("block" if _is_bert_layout(blocks) else "file")
-            readings[unit] += 1
-            yield from _plain_text(lines, unit, wrapped=unit != "line" and _is_hard_wrapped(blocks))
+            yield from _text(lines_of(text, strip), kind, "file", ignored)
         yield None
 
 
-def split_sentences(passage: str) -> list[str]:
-    # Imported here so that training on a prepared corpus does not need it.
-    from sentencex import segment
-
-    # The English rules know the full stops of other scripts too.
-    return segment("en", passage)
-
-
-def _lines(source: Source) -> Iterator[Line]:
-    """Stripped lines. A run of blank ones comes as one, so that it cannot change how a file is read."""
-    with source.open() as stream:
-        carried, blank, pieces = "", True, 0
-        while text := carried + stream.readline(PASSAGE_CHARACTERS - len(carried)):
-            # UTF-16 and binary files can pass for UTF-8, but they show a NUL at once. Later ones are noise.
-            if (pieces := pieces + 1) <= 2 and "\0" in text:
-                raise source.undecodable(": it has NUL bytes at its start")
-            whole = len(text) < PASSAGE_CHARACTERS or text.endswith("\n")
-            cut = len(text) if whole else text.rfind(" ") + 1 or len(text)
-            text, carried = text[:cut].replace("\ufeff", "").replace("\0", ""), text[cut:]
-            text = unicodedata.normalize("NFC", text).strip()
-            if text or not blank:
-                yield Line(text, whole)
-            blank = whole and not text
+def _text(lines: Iterator[str], kind: str, unit: str | None, readings: Counter[str]) -> Passages:
+    sample = _take_sample(lines)
+    lines = chain(sample, lines)
+    if (kind := _markup_of(sample) if kind == "auto" else kind) in MARKUPS:
+        readings[kind] += 1
+        return MARKUPS[kind].read(lines)
+    unit = unit or ("block" if is_bert_layout(sample) else "file")
+    readings[unit] += 1
+    return plain_text(lines, unit, wrapped=unit != "line" and is_hard_wrapped(sample))
 
 
-def _has_text(line: Line) -> bool:
-    return bool(line.text)
+def _markup_of(sample: list[str]) -> str:
+    top = list(islice(filter(None, sample), _TOP_LINES))
+    return next((name for name, each in MARKUPS.items() if top and each.shows_in(top)), "text")
 
 
-def _take_sample(lines: Iterator[Line]) -> list[Line]:
+def _take_sample(lines: Iterator[str]) -> list[str]:
     sample, size = [], 0
     for line in lines:
         sample.append(line)
-        size += len(line.text)
+        size += len(line)
         if size > _SAMPLE_CHARACTERS or len(sample) > _SAMPLE_LINES:
             break
     return sample
-
-
-def _inner_lines(blocks: list[list[str]]) -> list[str]:
-    """All but each block's last line, which ends a sentence in any layout."""
-    return [line for block in blocks for line in block[:-1]]
-
-
-def _mostly_end_sentences(lines: list[str]) -> bool:
-    return sum(bool(_SENTENCE_END.search(line[-12:])) for line in lines) > len(lines) / 2
-
-
-def _is_bert_layout(blocks: list[list[str]]) -> bool:
-    """Are blocks typically several lines that each end a sentence?"""
-    several = sum(len(block) > 1 for block in blocks)
-    return several >= len(blocks) / 2 and _mostly_end_sentences(_inner_lines(blocks))
-
-
-def _is_hard_wrapped(blocks: list[list[str]]) -> bool:
-    """Do lines break at a margin rather than at the ends of sentences?"""
-    inner = _inner_lines(blocks)
-    if not inner or _mostly_end_sentences(inner):
-        return False
-    lengths = sorted(map(len, inner))
-    return statistics.median(lengths) > 0.75 * lengths[len(lengths) * 9 // 10]
-
-
-def _plain_text(lines: Iterator[Line], unit: str, *, wrapped: bool) -> Passages:
-    held: list[str] = []
-    size = 0
-    for text, whole in chain(lines, [Line("", True)]):
-        if text:
-            held.append(text)
-            size += len(text)
-        if held and (not text or not wrapped or size > PASSAGE_CHARACTERS):
-            yield " ".join(held)
-            held, size = [], 0
-        if whole and (unit == "line" or (unit == "block" and not text)):
-            yield None
-
-
-def _wikiextractor(lines: Iterator[Line]) -> Passages:
-    title = None
-    for text, _ in lines:
-        if _DOC_START.match(text) or text.lower() == "</doc>":
-            found = _TITLE.search(text)
-            title = _unescape(found[1]) if found else None
-            yield None
-        elif text:
-            text = _unescape(text)
-            if text != title:  # The first line repeats the title, even in an article with no text.
-                yield _LEFTOVER_TAG.sub(" ", text)
-            title = None
-
-
-def _unescape(text: str) -> str:
-    # Not html.unescape on the whole: it also rewrites text such as "&copy" in an address.
-    return _ESCAPE.sub(lambda found: html.unescape(found[0]), text)

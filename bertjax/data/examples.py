@@ -39,10 +39,10 @@ def is_missing(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and math.isnan(cell)) or type(cell).__name__ == "NAType"
 
 
-def as_text(cell: Any) -> str:
+def as_text(cell: Any, limit: int | None = MAX_TEXT_CHARACTERS) -> str:
     if isinstance(cell, str):
-        if len(cell) > MAX_TEXT_CHARACTERS:
-            raise UsageError(f"the text has over {MAX_TEXT_CHARACTERS:,} characters. Cut it into parts.")
+        if limit and len(cell) > limit:
+            raise UsageError(f"the text has over {limit:,} characters. Cut it into parts.")
         # JSON can hold half of an emoji, which is not text.
         return cell if cell.isascii() else _HALF_EMOJI.sub("\ufffd", cell)
     if is_missing(cell):

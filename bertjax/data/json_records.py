@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from bertjax.data.columns import key
-from bertjax.data.sources import Source
+from bertjax.data.source import Source
 from bertjax.errors import UsageError, require
 
 MAX_JSON_CHARACTERS = 2**30

@@ -28,6 +28,17 @@ class Declared(str):
         return self
 
 
+def declared(names: Iterable[str]) -> list[Declared]:
+    return [Declared(each, number) for number, each in enumerate(names)]
+
+
+def named(value: Any, names: list[Declared]) -> Any:
+    """A class's number, or a list of them, by name."""
+    if isinstance(value, list):
+        return [named(each, names) for each in value]
+    return names[value] if value in range(len(names)) else None  # -1 marks a missing label.
+
+
 def label_text(cell: Any) -> str:
     cell = cell if isinstance(cell, str) else unpacked(cell)
     if not isinstance(cell, str | Number):

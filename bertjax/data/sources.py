@@ -1,175 +1,157 @@
-"""From the names that a user gives to streams of text."""
+"""From the names that a user gives to sources."""
 
-import bz2
 import glob
-import gzip
-import hashlib
 import io
-import lzma
 import os
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, islice
 from typing import IO, Any
 
 from etils.epath import Path
 
+from bertjax.data import tfds
 from bertjax.data.corpus import is_corpus
 from bertjax.data.demo import demo_text
-from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, as_path, is_local
+from bertjax.data.source import Source, suffix_of
+from bertjax.errors import require
+from bertjax.files import WORK, PathLike, as_path, is_local
 from bertjax.messages import log
 
-Sources = PathLike | Iterable[PathLike]
-MAX_LINE = 2**24
+Sources = PathLike | Iterable[Any]
+"""A name, a list of names, or texts or records in Python."""
 
-_DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-# Read as plain text, these would give a corpus of field names and markup.
-_NOT_PLAIN_TEXT = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".html", ".htm", ".xml", ".tar"}
-_STRAY = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".gif",
-    ".svg",
-    ".webp",
-    ".mp3",
-    ".mp4",
-    ".wav",
-    "thumbs.db",
-    "desktop.ini",
-    "vocab.txt",
-}
+# Read as plain text, these would give a corpus of markup or noise.
+_UNREAD = re.compile(r"\.(html?|xml|rtf|pdf|docx?|odt|epub|xlsx?|ods|t?ar|tgz|zip|7z|pkl|pickle|npy|arrow)")
+_STRAY = re.compile(
+    r".*\.(a?png|jpe?g|gif|svg|webp|bmp|tiff?|ico|heic|avif|mp[34]|m4a|wav|flac|ogg|mov|avi|mkv|webm|pyc|lock)"
+    r"|\..*|~\$.*|.*~|_success|thumbs\.db|desktop\.ini|vocab\.txt|dataset_infos?\.json",
+    re.IGNORECASE,
+)
+_LIKE_A_NAME = re.compile(
+    r"[!-~]+|.*[/\\]|[~.]*/.*|.*\.(txt|md|jsonl?|[ct]sv|parquet|gz|bz2|xz|zst)", re.IGNORECASE
+)
 
 
-@dataclass(frozen=True)
-class Source:
-    """One file. Two sources are equal if they are the same file."""
-
-    identity: str
-    name: str = field(compare=False)
-    open_bytes: Callable[[], IO[bytes]] = field(compare=False)
-    encoding: str
-    documents: str | None = None
-    """What a document is, where the source knows."""
-
-    @property
-    def suffix(self) -> str:
-        """In lower case, and not a compression's."""
-        return _suffix(self.name)
-
-    def digest(self) -> str:
-        with self.open_bytes() as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
-
-    @contextmanager
-    def open(self, newline: str | None = None) -> Iterator[IO[str]]:
-        decompress = _DECOMPRESSORS.get(os.path.splitext(self.name)[1].lower(), lambda stream: stream)
-        try:
-            with (
-                self.open_bytes() as stream,
-                io.TextIOWrapper(decompress(stream), self.encoding, newline=newline) as text,
-            ):
-                yield text
-        except UnicodeError:
-            raise self.undecodable() from None
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise UsageError(f"{self.name} is damaged or unreadable: {error}.") from None
-
-    def lines(self, limit: int = MAX_LINE) -> Iterator[str]:
-        """With their ends as they are, and without the byte-order marks that joining files leaves."""
-        with self.open(newline="") as text:
-            for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
-                if len(line) > limit:
-                    raise UsageError(f"{self.name}, line {number}: it has over {limit:,} characters.")
-                if number == 1 and "\0" in line:
-                    raise self.undecodable()
-                yield line.removeprefix("\ufeff")
-
-    def undecodable(self, sign: str = "") -> UsageError:
-        return UsageError(
-            f"{self.name} is not {self.encoding} text{sign}. If it is text, give its "
-            "--encoding (such as utf-16, cp1252 or shift_jis). For pretraining, prepare takes it."
-        )
+@dataclass
+class Found:
+    sources: list[Source] = field(default_factory=list)
+    corpora: list[Path] = field(default_factory=list)
+    skipped: int = 0
+    """Stray files."""
 
 
-def as_list(names: Sources) -> list[PathLike]:
-    return (
-        list(names) if isinstance(names, Iterable) and not isinstance(names, str | os.PathLike) else [names]
-    )
+def is_name(given: object) -> bool:
+    return isinstance(given, str | os.PathLike)
 
 
-def find_sources(
-    names: Sources, encoding: str, *, exclude: Iterable[PathLike] = (), tables: bool = False
-) -> list[Source]:
+def as_list(given: Sources) -> list[Any]:
+    """Each item is a name, or an iterable of texts or records."""
+    if not isinstance(given, Iterable) or is_name(given) or isinstance(given, Mapping | bytes):
+        return [given]
+    # Data frames and datasets know their columns.
+    if any(hasattr(given, each) for each in ("features", "columns", "to_pylist")):
+        return [given]
+    rest = iter(given)
+    top = list(islice(rest, 100))
+    if any(map(_is_surely_a_source, top)) or all(map(_may_be_a_name, top)):
+        return [*top, *rest]
+    return [chain(top, rest)]
+
+
+def _is_surely_a_source(item: object) -> bool:
+    if isinstance(item, str):
+        return os.path.isfile(item)
+    return isinstance(item, os.PathLike | Iterator) or hasattr(item, "features")
+
+
+def _may_be_a_name(item: object) -> bool:
+    """So that a slip in a name is reported, and not taken for a text."""
+    if not isinstance(item, str) or len(item) > 4096:
+        return False
+    return bool(_LIKE_A_NAME.fullmatch(item)) or os.path.exists(item)
+
+
+def find_sources(names: Iterable[PathLike], encoding: str, *, exclude: Iterable[PathLike] = ()) -> Found:
     """Every file that `names` stand for, once, in a fixed order, except those under `exclude`."""
-    excluded = [_identity(as_path(each)) for each in exclude]
-    sources = []
-    for name in as_list(names):
+    excluded, found = [_identity(as_path(each)) for each in exclude], Found()
+    for name in (os.fspath(each) for each in names):
         if name == "demo:":
-            sources.append(Source(name, name, lambda: io.BytesIO(demo_text().encode()), "utf-8", "block"))
-            continue
-        require(
-            not is_corpus(name), f"{name} is a prepared corpus. Give it alone, or give the text that made it."
-        )
-        files = _files(name, excluded)
-        require(files, f"{name} holds no text files.")
-        for path in files:
-            require(
-                tables or _suffix(path.name) not in _NOT_PLAIN_TEXT,
-                f"{path} is not plain text or WikiExtractor output, which are what prepare reads.",
-            )
-            require(
-                not is_local(path) or os.path.isfile(path),
-                f"{path} is a pipe or a broken link. Sources are read more than once, so they must be files.",
-            )
-            sources.append(Source(_identity(path), os.fspath(path), partial(path.open, "rb"), encoding))
-    require(sources, "no source was given. Name a file, a folder, a glob or demo:.")
-    return list(dict.fromkeys(sources))
+            found.sources.append(Source(name, name, _open_demo, len(demo_text()), documents="block"))
+        elif name.startswith(tfds.PREFIX):
+            found.sources += tfds.sources(name)
+        else:
+            _add_files(found, name, encoding, excluded)
+    return Found(list(dict.fromkeys(found.sources)), list(dict.fromkeys(found.corpora)), found.skipped)
+
+
+def file_source(path: Path, encoding: str = "utf-8") -> Source:
+    require(
+        not _UNREAD.fullmatch(suffix_of(path.name)),
+        f"{path} is not a kind of file that bertjax reads. Save it as text, CSV, JSON Lines or Parquet.",
+    )
+    require(
+        not is_local(path) or os.path.isfile(path),
+        f"{path} is a pipe or a broken link. Sources are read more than once, so they must be files.",
+    )
+    return Source(_identity(path), os.fspath(path), partial(path.open, "rb"), path.stat().length, encoding)
+
+
+def _open_demo() -> IO[bytes]:
+    return io.BytesIO(demo_text().encode())
 
 
 def _identity(path: Path) -> str:
     return os.path.realpath(path) if is_local(path) else os.fspath(path)
 
 
-def _suffix(name: str) -> str:
-    stem, last = os.path.splitext(name.lower())
-    return os.path.splitext(stem)[1] if last in _DECOMPRESSORS else last
-
-
-def _files(name: PathLike, excluded: list[str]) -> list[Path]:
+def _add_files(found: Found, name: str, encoding: str, excluded: list[str]) -> None:
     path = as_path(name)
+    if path.exists() and not path.is_dir():
+        found.sources.append(file_source(path, encoding))
+        return
+    seen, inside = set(excluded), tuple(each + os.sep for each in excluded)
+    everything = [
+        each
+        for match in _matches(path, name)
+        for each in _walk(match, seen)
+        if not _identity(each[0]).startswith(inside)
+    ]
+    files = [each for each, prepared in everything if not prepared and not _STRAY.fullmatch(each.name)]
+    # Corpora that lie among text were most likely made from it.
+    corpora = [] if files else [each for each, prepared in everything if prepared]
+    require(files or corpora, f"{name} holds no text files.")
+    if stray := {each for each, _ in everything}.difference(files, corpora):
+        shown = ", ".join(sorted({each.name for each in stray})[:3])
+        log.info("Skipped %d files in %s that are not documents, such as %s.", len(stray), name, shown)
+    found.sources += [file_source(each, encoding) for each in files]
+    found.corpora += corpora
+    found.skipped += len(stray)
+
+
+def _matches(path: Path, name: str) -> list[Path]:
     if path.exists():
-        if not path.is_dir():
-            return [path]
-        matches = [path]
-    elif is_local(path):
+        return [path]
+    if is_local(path):
         matches = [Path(each) for each in glob.glob(os.fspath(path), recursive=True)]
     else:
         root = next(each for each in path.parents if not glob.has_magic(os.fspath(each)))
         matches = list(root.glob(os.fspath(path.relative_to(root))))
-    require(
-        matches, f"{name} does not exist." if not glob.has_magic(str(name)) else f"nothing matches {name}."
-    )
-    seen = set(excluded)
-    inside = tuple(each + os.sep for each in excluded)
-    found = (each for match in sorted(matches) for each in _walk(match, seen))
-    files = [each for each in found if not _identity(each).startswith(inside)]
-    stray = {each for each in files if each.suffix.lower() in _STRAY or each.name.lower() in _STRAY}
-    if stray:
-        log.info(
-            "Skipped %d files in %s that are not documents, such as %s.", len(stray), name, min(stray).name
-        )
-    return [each for each in files if each not in stray]
+    require(matches, f"nothing matches {name}." if glob.has_magic(name) else f"{name} does not exist.")
+    return sorted(matches)
 
 
-def _walk(path: Path, seen: set[str]) -> Iterator[Path]:
+def _walk(path: Path, seen: set[str]) -> Iterator[tuple[Path, bool]]:
+    """Files and corpora, and which of the two each is."""
     if not path.is_dir():
-        yield path
+        yield path, False
     elif _identity(path) not in seen:  # Links can form a cycle.
         seen.add(_identity(path))
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
+        if is_corpus(path) or (path / WORK).exists():
+            yield path, True
+            return
+        for child in sorted(path.iterdir(), key=lambda each: each.name):
+            if not (child.name.startswith((".", "__MACOSX")) and child.is_dir()):
                 yield from _walk(child, seen)

@@ -12,11 +12,14 @@ from bertjax.data.columns import Columns, key
 from bertjax.data.conll import read_conll
 from bertjax.data.delimited import read_delimited
 from bertjax.data.json_records import Placed, numbered, read_json_records, records_in
-from bertjax.data.labels import Declared
-from bertjax.data.sources import MAX_LINE, Source, find_sources
+from bertjax.data.labels import declared, named
+from bertjax.data.source import MAX_LINE, Source
+from bertjax.data.sources import find_sources
 from bertjax.errors import UsageError, require
 from bertjax.settings import TextSettings
 
+_PARQUET, _JSON, _SPREADSHEET = (".parquet", ".pq"), (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+TABLE_SUFFIXES = _PARQUET + _JSON + _SPREADSHEET
 _LIST_CELL = re.compile(r'[,;\t]"?\[[][{"\']')
 
 Plain = Literal["lines", "delimited", "conll"]
@@ -46,29 +49,33 @@ def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterat
     names = (str, os.PathLike) if expected.labelled else os.PathLike
     several = isinstance(data, list | tuple) and data and all(isinstance(each, names) for each in data)
     if several or isinstance(data, str | os.PathLike):
-        for source in find_sources(data, settings.encoding, tables=True):
-            yield _file(source, settings, expected)
+        found = find_sources(data if several else [data], settings.encoding)
+        for corpus in found.corpora:
+            raise UsageError(f"{corpus} is a prepared corpus, which is only for pretraining.")
+        for source in found.sources:
+            yield read_table(source, source.suffix, settings, expected)
     else:
-        features: Any = getattr(getattr(data, "features", None), "to_dict", dict)()
-        yield _table("the data", _in_python(data), features, expected.listed)
+        yield python_table(data, expected.listed)
 
 
-def _file(source: Source, settings: TextSettings, expected: Expected) -> Table:
-    suffix = source.suffix
-    require(
-        suffix not in (".xls", ".xlsx", ".ods", ".zip", ".pkl", ".pickle", ".npy", ".arrow", ".pdf", ".docx"),
-        f"{source.name} is not a kind of file that bertjax reads. Save it as CSV, JSON Lines or Parquet.",
-    )
-    if suffix in (".parquet", ".pq"):
+def python_table(data: Any, listed: Sequence[str]) -> Table:
+    features: Any = getattr(getattr(data, "features", None), "to_dict", dict)()
+    return _table("the data", _in_python(data), features, listed)
+
+
+def read_table(source: Source, suffix: str, settings: TextSettings, expected: Expected) -> Table:
+    if source.records:
+        return _table(source.name, numbered(source.records()))
+    if suffix in _PARQUET:
         return _parquet(source)
-    if suffix in (".json", ".jsonl", ".ndjson"):
+    if suffix in _JSON:
         return _table(source.name, read_json_records(source), listed=expected.listed)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
     def suffices(cells: list[str]) -> bool:
         return expected.suffices(Columns(source.name, cells))
 
-    top, spreadsheet = list(islice(source.lines(), 20)), suffix in (".csv", ".tsv")
+    top, spreadsheet = list(islice(source.lines(), 20)), suffix in _SPREADSHEET
     lists_in_cells = spreadsheet and any(map(_LIST_CELL.search, top))
     if suffix == ".conll" or (expected.plain == "conll" and not lists_in_cells):
         return _table(source.name, read_conll(source, settings.header))
@@ -86,15 +93,10 @@ def _table(
 ) -> Table:
     """`features` are a Hugging Face dataset's, which give names to its numbered classes."""
     classes = {
-        column: [Declared(each, number) for number, each in enumerate(names)]
+        column: declared(names)
         for column, kind in (features or {}).items()
         if isinstance(kind, dict) and isinstance(names := kind.get("feature", kind).get("names"), list)
     }
-
-    def named(value: Any, names: list[Declared]) -> Any:
-        if isinstance(value, list):
-            return [named(each, names) for each in value]
-        return names[value] if value in range(len(names)) else None  # -1 marks a missing label.
 
     def cells(place: str, item: Any) -> Mapping[str, Any]:
         if isinstance(item, Mapping):

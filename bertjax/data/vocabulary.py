@@ -1,7 +1,9 @@
 """Training a WordPiece vocabulary: the same text always gives the same one."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
@@ -9,16 +11,22 @@ from tokenizers import models, pre_tokenizers, trainers
 from bertjax.errors import require
 from bertjax.tokenizer import CONTINUATION, MAX_WORD_CHARACTERS, Specials, Tokenizer
 
-_CHARACTERS_HELD = 8_000_000
-_WORDS_KEPT = 1_000_000
 _SAMPLED_WORDS_PER_TOKEN = 400
 _RARE_SHARE = 1e-4
+_UNCASED = Tokenizer(tuple(Specials()))
+_RUNS_ON = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")
+"""Thai, Lao, Burmese and Khmer put spaces only between phrases."""
 
 
-def train_tokenizer(texts: Iterable[str], size: int, *, cased: bool = False) -> Tokenizer:
-    """A vocabulary of `size` tokens, or fewer if the text has too few words. It keeps accents and marks."""
-    rules = Tokenizer(tuple(Specials()), lowercase=not cased)
-    words, characters = _count(texts, rules)
+def train_tokenizer(spellings: Mapping[str, int], size: int, rules: Tokenizer = _UNCASED) -> Tokenizer:
+    """`rules` with a vocabulary of `size` tokens, or fewer if the text has too few words.
+
+    `spellings` counts the pieces of the text, cut between words.
+    """
+    running_on = sum(n * len(each) for each, n in spellings.items() if _RUNS_ON.search(each))
+    if running_on > 1e-3 * sum(n * len(each) for each, n in spellings.items()) and not rules.mecab:
+        rules = replace(rules, cut_long_words=True)
+    words, characters = _count(spellings, rules)
     require(words, "the sources hold no text.")
     letters = _alphabet(characters, size, rules)
     # The trainer numbers ##c pieces in hash order unless it is handed them first.
@@ -34,44 +42,28 @@ def train_tokenizer(texts: Iterable[str], size: int, *, cased: bool = False) -> 
     learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     learner.train_from_iterator(_sample(usable, size * _SAMPLED_WORDS_PER_TOKEN), trainer)
     ids = learner.get_vocab()
-    return Tokenizer(tuple(sorted(ids, key=ids.__getitem__)), lowercase=not cased)
+    return replace(rules, vocabulary=tuple(sorted(ids, key=ids.__getitem__)))
 
 
 def _words(text: str, rules: Tokenizer) -> list[str]:
-    normalized = rules.backend.normalizer.normalize_str(text)
+    normalized = rules.backend.normalizer.normalize_str(text) if rules.backend.normalizer else text
     return [word for word, _ in rules.backend.pre_tokenizer.pre_tokenize_str(normalized)]
 
 
-def _count(texts: Iterable[str], rules: Tokenizer) -> tuple[Counter[str], Counter[str]]:
-    """Counts of normalised words and of characters, in bounded memory."""
+def _count(spellings: Mapping[str, int], rules: Tokenizer) -> tuple[Counter[str], Counter[str]]:
+    """Counts of normalised words and of characters."""
     words: Counter[str] = Counter()
     characters: Counter[str] = Counter()
-    for spellings in _spellings(texts):
-        # Normalising is slow, so each spelling goes through it once, with the others of its count.
-        by_count = defaultdict(list)
-        for spelling, count in spellings.items():
-            by_count[count].append(spelling)
-        for count, group in by_count.items():
-            for start in range(0, len(group), 256):
-                found = _words(" ".join(group[start : start + 256]), rules)
-                words.update({word: n * count for word, n in Counter(found).items()})
-                characters.update({each: n * count for each, n in Counter("".join(found)).items()})
-        if len(words) > 2 * _WORDS_KEPT:
-            words = Counter(dict(words.most_common(_WORDS_KEPT)))
+    # Normalising is slow, so each spelling goes through it once, with the others of its count.
+    by_count = defaultdict(list)
+    for spelling, count in spellings.items():
+        by_count[count].append(spelling)
+    for count, group in by_count.items():
+        for start in range(0, len(group), 256):
+            found = _words(" ".join(group[start : start + 256]), rules)
+            words.update({word: n * count for word, n in Counter(found).items()})
+            characters.update({each: n * count for each, n in Counter("".join(found)).items()})
     return words, characters
-
-
-def _spellings(texts: Iterable[str]) -> Iterator[Counter[str]]:
-    spellings: Counter[str] = Counter()
-    held = 0.0
-    for text in texts:
-        parts, known = text.split(" "), len(spellings)
-        spellings.update(parts)
-        held += len(text) * (len(spellings) - known) / len(parts)
-        if held > _CHARACTERS_HELD:
-            yield spellings
-            spellings, held = Counter(), 0
-    yield spellings
 
 
 def _alphabet(characters: Counter[str], size: int, rules: Tokenizer) -> set[str]:

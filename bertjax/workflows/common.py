@@ -10,7 +10,7 @@ from etils.epath import Path
 from bertjax import cost, hosts, runs
 from bertjax.bert import Bert
 from bertjax.data.corpus import Corpus, is_corpus
-from bertjax.data.sources import Sources, as_list, find_sources
+from bertjax.data.sources import Sources, as_list, is_name
 from bertjax.errors import UsageError
 from bertjax.messages import log
 from bertjax.model.heads import Network, random_weights
@@ -26,23 +26,22 @@ def open_corpus(
     model: object,
     tokenizer: Tokenizer | None,
     *,
-    encoding: str = PrepareSettings.encoding,
+    settings: PrepareSettings | None = None,
     all_held_out: bool = False,
     shared: bool = False,
 ) -> Corpus:
-    """A corpus in the vocabulary of `model`, if there is one. Raw text is prepared inside `folder`.
+    """A corpus in the vocabulary of `model`, if there is one. Anything else is prepared in `folder`.
 
     With `shared`, all hosts call it, and the first prepares for all.
     """
     names = as_list(data)
 
     def prepare_if_raw() -> str | None:
-        if len(names) == 1 and is_corpus(names[0]):
+        if len(names) == 1 and is_name(names[0]) and is_corpus(names[0]):
             return None
-        defaults = PrepareSettings(encoding=encoding)
-        sources = find_sources(names, defaults.encoding, exclude=[folder])
-        train, held = ([], sources) if all_held_out else (sources, [])
-        return os.fspath(build_corpus(train, held, folder / runs.CORPUS, tokenizer, defaults))
+        train, held = ([], names) if all_held_out else (names, [])
+        chosen = settings or PrepareSettings()
+        return os.fspath(build_corpus(train, held, folder / runs.CORPUS, tokenizer, chosen, folder))
 
     if shared:
         prepared = hosts.on_first(prepare_if_raw)

@@ -7,13 +7,14 @@ from typing import Any
 from bertjax import cost, runtime
 from bertjax.bert import Bert, load
 from bertjax.config import TaskConfig
+from bertjax.data import tfds
 from bertjax.data.sources import Sources
 from bertjax.errors import require
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.heads import with_precision
 from bertjax.presets import Phase
-from bertjax.settings import EvaluateSettings, RunSettings
+from bertjax.settings import EvaluateSettings, PrepareSettings, RunSettings
 from bertjax.tasks.catalog import task_for
 from bertjax.tasks.pretraining import SCORES, Pretraining, held_out_rows, objective_of
 from bertjax.training.loop import Trainer
@@ -40,7 +41,7 @@ def _on_examples(bert: Bert, config: TaskConfig, data: Any, chosen: EvaluateSett
         "seq_len and eval_rows are for pretrained models. Try max_len.",
     )
     task = task_for(config, bert.tokenizer, max_len=chosen.max_len or config.max_len)
-    examples = task.read_labelled(data, chosen)
+    examples = task.read_labelled(tfds.held_out(data), chosen)
     task.check(examples)
     if config.kind == "squad" and config.abstains is None:
         task = task_for(task.config, bert.tokenizer, abstains=not all(each.label for each in examples))
@@ -54,8 +55,9 @@ def _on_text(name: object, bert: Bert, data: Sources, chosen: EvaluateSettings) 
     seq_len, limit = chosen.seq_len or chosen.max_len or bert.seq_len, bert.config.max_positions
     require(seq_len <= limit, f"seq_len {seq_len} is more than the model's {limit} positions.")
     with tempfile.TemporaryDirectory() as scratch:
+        reading = PrepareSettings(encoding=chosen.encoding, text_field=chosen.text_column)
         corpus = open_corpus(
-            data, as_path(scratch), name, bert.tokenizer, encoding=chosen.encoding, all_held_out=True
+            data, as_path(scratch), name, bert.tokenizer, settings=reading, all_held_out=True
         )
         rows, batch_size = held_out_rows(corpus, objective_of(bert.network), seq_len), chosen.batch_size or 32
         layout, network = (

@@ -8,6 +8,7 @@ from etils.epath import Path
 from bertjax import cost, hosts, inference, runs, runtime
 from bertjax.bert import Bert, load
 from bertjax.config import ModelConfig, TaskConfig, TaskName
+from bertjax.data import tfds
 from bertjax.data.batching import Epochs
 from bertjax.data.examples import Example, chunks, fingerprint, hold_out
 from bertjax.data.labels import Numbering
@@ -132,7 +133,7 @@ def _examples(
     if dev is None:
         training, held = hold_out(training, task.subject, task.needs)
     else:
-        held = task.read_labelled(dev, chosen)
+        held = task.read_labelled(tfds.held_out(dev), chosen)
         seen = {each.texts for each in training}
         leaked = sum(each.texts in seen for each in held)
         if leaked > 0.05 * len(held):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bertjax import cost, hardware
 from bertjax.config import ModelConfig, Objective
 from bertjax.data.corpus import is_corpus, read_corpus_manifest
-from bertjax.data.sources import Sources, as_list
+from bertjax.data.sources import Sources, as_list, is_name
 from bertjax.errors import require
 from bertjax.files import PathLike
 from bertjax.presets import Phase, make_recipe
@@ -93,7 +93,10 @@ def _start(init: "PathLike | Bert | None") -> tuple[ModelConfig | None, Objectiv
 
 def _summary(corpus: Sources) -> dict[str, Any]:
     names = as_list(corpus)
-    return read_corpus_manifest(names[0])["summary"] if len(names) == 1 and is_corpus(names[0]) else {}
+    if not (names and all(is_name(each) and is_corpus(each) for each in names)):
+        return {}
+    summaries = [read_corpus_manifest(each)["summary"] for each in names]
+    return summaries[0] | {"tokens": sum(each["tokens"] for each in summaries)}
 
 
 def _assumptions(

@@ -1,10 +1,13 @@
 import bz2
 import gzip
+import json
 import lzma
 import textwrap
 import tracemalloc
 import unicodedata
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 import bertjax as bj
@@ -33,6 +36,44 @@ Cat
 A cat is <nowiki>small</nowiki>.
 </doc>
 """
+WIKITEXT = """ \n = Cats = \n \n A well @-@ fed cat weighs 4 @.@ 5 kg . It sleeps . \n \n = = Sums = = \n
+ Two and two \n = four = \n is true . \n \n \n = Dogs = \n \n Dogs bark . \n"""
+AOZORA = """猫の話
+
+-------------------------------------------------------
+【テキスト中に現れる記号について】
+
+《》：ルビ
+-------------------------------------------------------
+
+［＃５字下げ］一［＃「一」は中見出し］
+
+　黒い｜子猫《こねこ》が目を※［＃「目＋爭」、第3水準1-88-85］《みは》った。※［＃「木＋于」、U+6745、40-8］がある。
+
+底本：「猫」
+入力：有志
+"""
+MARKDOWN = """---
+title: Hidden
+---
+# The *cat*
+
+It sat on [the mat](https://example.org/mat) and
+looked **very** pleased. <!-- a note -->
+
+![A photo](cat.png)
+
+- One &amp; `two`
+
+```python
+purr()
+```
+
+| Name | Age |
+| --- | --- |
+| Tom | 3 |
+"""
+ZSTD = pyarrow.Codec("zstd")
 
 
 @pytest.fixture
@@ -79,7 +120,11 @@ def test_documents_flag_overrides_the_reading(read, unit, sizes):
     assert [len(each) for each in read(LAYOUT, documents=unit)] == sizes
 
 
-@pytest.mark.parametrize("text", [LAYOUT, WIKI, textwrap.fill(PARAGRAPHS[0], 30) + "\n\n" + PARAGRAPHS[1]])
+@pytest.mark.parametrize(
+    "text",
+    [LAYOUT, WIKI, WIKITEXT, AOZORA, textwrap.fill(PARAGRAPHS[0], 30) + "\n\n" + PARAGRAPHS[1]],
+    ids=range(5),
+)
 def test_how_a_file_was_saved_changes_nothing(read, text):
     clean = read(text)
     for saved in (
@@ -91,8 +136,8 @@ def test_how_a_file_was_saved_changes_nothing(read, text):
         text.rstrip(),
     ):
         assert read(saved) == clean
-    for suffix, module in ("gz", gzip), ("GZ", gzip), ("bz2", bz2), ("xz", lzma):
-        assert read(module.compress(text.encode()), f"text.{suffix}") == clean
+    for suffix, module in ("gz", gzip), ("GZ", gzip), ("bz2", bz2), ("xz", lzma), ("zst", ZSTD):
+        assert read(bytes(module.compress(text.encode())), f"text.{suffix}") == clean
     assert read(text.encode("utf-16"), encoding="utf-16") == clean
 
 
@@ -101,9 +146,72 @@ def test_decomposed_accents_and_a_stray_nul_change_nothing(read):
     assert read(unicodedata.normalize("NFD", text)) == read(text.replace("dog", "d\0og")) == read(text)
 
 
+@pytest.mark.parametrize("settings", [{}, {"format": "wikitext"}])
+def test_wikitext_has_a_document_per_article_as_a_file_or_as_rows(read, settings):
+    expected = [
+        ["a well - fed cat weighs 4. 5 kg.", "it sleeps.", "two and two", "= four =", "is true."],
+        ["dogs bark."],
+    ]
+    rows = "\n".join(json.dumps({"text": each.strip() and each}) for each in WIKITEXT.splitlines(True))
+    assert read(WIKITEXT, **settings) == read(rows, "a.jsonl", **settings) == expected
+
+
+def test_aozora_loses_ruby_notes_legend_and_colophon_and_gains_rare_characters(read):
+    (sentences,) = read(AOZORA.encode("shift_jis"), encoding="shift_jis", format="aozora")
+    assert [each.replace(" ", "") for each in sentences] == [
+        "猫の話",
+        "一",
+        "黒い子猫が目を睜った。",
+        "杅がある。",
+    ]
+
+
+def test_markdown_gives_what_a_reader_sees(read):
+    expected = ["the cat", "it sat on the mat and looked very pleased.", "one & two", "purr ( )"]
+    assert read(MARKDOWN, "a.md") == [[*expected, "name", "age", "tom", "3"]]
+    assert read("\ufeff" + MARKDOWN.replace("\n", "\r\n"), "a.MD") == read(MARKDOWN, format="markdown")
+
+
+def test_gutenberg_books_lose_their_header_and_licence(read):
+    book = (
+        "The Project Gutenberg eBook\n\n*** START OF THE PROJECT GUTENBERG EBOOK A ***\n\n{}\n\n"
+        "*** END OF THE PROJECT GUTENBERG EBOOK A ***\n\nThe licence.\n"
+    )
+    assert read(book.format("A cat.") + book.format("A dog.")) == [["a cat."], ["a dog."]]
+
+
+def test_hard_wrapped_japanese_is_joined_without_spaces(read):
+    text = "ねこがにわであそんでいるのをみていた。いぬもやってきていっしょにあそびはじめた。"
+    assert read("\n".join(textwrap.wrap(text, 7))) == read(text)
+
+
+def test_each_record_is_a_document_in_any_table(read, tmp_path):
+    bodies = ["A cat sat. It was warm.", "", 'A dog, "Rex", ran.\nIt was fast.']
+    expected = [["a cat sat.", "it was warm."], ['a dog, " rex ", ran.', "it was fast."]]
+    records = [{"id": n, "Text": each} for n, each in enumerate(bodies)]
+    lines = "\n".join(map(json.dumps, records))
+    csv = 'My notes\n\nid;Text\r\n0;A cat sat. It was warm.\r\n1;\r\n2;"A dog, ""Rex"", ran.\r\nIt was fast."'
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), parquet := pyarrow.BufferOutputStream())
+    for name, content in {
+        "a.jsonl": lines,
+        "a.json": json.dumps(records, indent=1),
+        "wiki_00": lines,
+        "a.json.gz": gzip.compress(lines.encode()),
+        "a.jsonl.zst": b"".join(
+            ZSTD.compress(each.encode(), asbytes=True) for each in lines.splitlines(True)
+        ),
+        "a.csv": "\ufeff" + csv,
+        "a.parquet": parquet.getvalue().to_pybytes(),
+    }.items():
+        assert read(content, name) == expected, name
+    assert read(lines.replace("Text", "prose"), "a.jsonl", text_field="prose") == expected
+    assert read(lines, "a.jsonl", documents="file") == [expected[0] + expected[1]]
+    assert read(lines, "a.jsonl", documents="block") == expected
+
+
 def test_japanese_sentences_are_split(read):
-    (sentences,) = read("ねこがいる。いぬもいる。")
-    assert sentences == ["ねこがいる 。", "いぬもいる 。"]
+    (sentences,) = read("ねこがいる。「いぬだ。」といった。ほんとう？")
+    assert sentences == ["ねこがいる 。", "「 いぬだ 。 」 といった 。", "ほんとう ？"]
 
 
 @pytest.mark.parametrize(
@@ -117,10 +225,14 @@ def test_japanese_sentences_are_split(read):
         ("a.txt", LAYOUT.encode("utf-16-le"), "a.txt is not utf-8.*--encoding"),
         ("a.gz", gzip.compress(toy_text().encode(), mtime=0)[:-200], "a.gz is damaged"),
         ("a.gz", b"plain text", "a.gz is damaged"),
-        ("a.jsonl", b'{"text": "Hello."}', "a.jsonl is not plain text"),
-        ("wiki_00", b'{"id": "1", "text": "Hello."}', "wiki_00 holds JSON"),
+        ("a.zst", ZSTD.compress(toy_text().encode(), asbytes=True)[:-200], "a.zst is damaged"),
+        ("a.jsonl", b'{"words": "Hello."}', "a.jsonl has no obvious column.*--text-field"),
+        ("a.jsonl", b'{"text": "Hello."}\n{"title": "Bye."}', "a.jsonl, line 2: the text is missing"),
+        ("a.csv", "text\n猫がいる。".encode("shift_jis"), "a.csv is not utf-8.*--encoding"),
+        ("a.jsonl", '{"text": "猫"}'.encode("utf-16"), "a.jsonl is not utf-8.*--encoding"),
+        ("a.html", b"<p>Hello.</p>", "a.html is not a kind of file"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_unreadable_input_is_named_and_leaves_nothing(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -131,11 +243,33 @@ def test_unreadable_input_is_named_and_leaves_nothing(tmp_path, name, content, m
 
 def test_a_huge_line_loses_no_word_and_takes_no_more_memory_than_a_shorter_one(tmp_path):
     peaks = []
-    for words in 300_000, 1_200_000:
+    for words in 900_000, 3_600_000:
         (tmp_path / "line.txt").write_text("alpha beta gamma " * (words // 3))
         tracemalloc.start()
-        corpus = bj.prepare(tmp_path / "line.txt", out=tmp_path / str(words), vocab_size=40)
+        corpus = bj.prepare(tmp_path / "line.txt", out=tmp_path / str(words), vocab_size=40, workers=1)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert corpus.train.tokens.tolist() == corpus.tokenizer.encode(["alpha beta gamma"])[0] * (words // 3)
     assert peaks[1] < 1.3 * peaks[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "documents", "never"),
+    [
+        ("wikitext-2-raw", {"format": "wikitext"}, 60, ["@ - @", "= ="]),
+        ("en-gutenberg", {}, 2, ["gutenberg"]),
+        ("ja-wikipedia/valid.txt.gz", {}, 29, []),
+        (
+            "ja-aozora/valid",
+            {"format": "aozora", "encoding": "shift_jis"},
+            2,
+            ["《", "＃", "｜", "青 空 文 庫"],
+        ),
+    ],
+)
+def test_published_layouts_give_their_documents(real_data, tmp_path, name, settings, documents, never):
+    corpus = bj.prepare(real_data / "pretrain" / name, out=tmp_path, vocab_size=8192, **settings)
+    summary, text = corpus.summary, corpus.tokenizer.decode(corpus.train.tokens)
+    assert summary["documents"] + summary["valid_documents"] == documents
+    assert 15 < summary["tokens"] / summary["sentences"] < 50
+    assert not [each for each in never if each in text]

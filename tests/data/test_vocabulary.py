@@ -5,8 +5,7 @@ import pytest
 
 import bertjax as bj
 from bertjax.data.demo import demo_text
-from bertjax.data.vocabulary import train_tokenizer
-from tests.helpers import command, finish
+from tests.helpers import command, finish, trained_tokenizer
 
 
 def test_separate_processes_train_the_same_vocabulary(tmp_path):
@@ -22,21 +21,21 @@ def test_separate_processes_train_the_same_vocabulary(tmp_path):
 
 @pytest.mark.parametrize("words", ["が か", "한국어 말", "น้ำ นา", "हिंदी हदी", "café cafe"])
 def test_marks_that_carry_meaning_survive(words):
-    tokenizer = train_tokenizer([words] * 3, 100)
+    tokenizer = trained_tokenizer([words] * 3, 100)
     (ids,) = tokenizer.encode([words])
     assert unicodedata.is_normalized("NFC", words) and tokenizer.decode(ids) == words
 
 
 def test_thousands_of_characters_are_all_covered():
     kanji = "".join(map(chr, range(0x4E00, 0x4E00 + 3000)))
-    tokenizer = train_tokenizer([kanji, "some words"], 4000)
+    tokenizer = trained_tokenizer([kanji, "some words"], 4000)
     assert tokenizer.special_id("unk") not in tokenizer.encode([kanji])[0]
     with pytest.raises(bj.UsageError, match="needs 3005 or more"):
-        train_tokenizer([kanji], 2000)
+        trained_tokenizer([kanji], 2000)
 
 
 def test_frequent_words_become_tokens_and_case_is_a_choice():
     texts = ["Common " * 500, "rare unusual seldom"]
-    assert "common" in train_tokenizer(texts, 40).vocabulary
-    assert "unusual" not in train_tokenizer(texts, 40).vocabulary
-    assert "Common" in train_tokenizer(texts, 42, cased=True).vocabulary
+    assert "common" in trained_tokenizer(texts, 40).vocabulary
+    assert "unusual" not in trained_tokenizer(texts, 40).vocabulary
+    assert "Common" in trained_tokenizer(texts, 42, lowercase=False).vocabulary

@@ -5,11 +5,7 @@ import numpy as np
 import pytest
 
 import bertjax as bj
-from tests.helpers import files_of, toy_text
-
-
-def texts(corpus, split):
-    return [corpus.tokenizer.decode(split.document(n)) for n in range(len(split.documents))]
+from tests.helpers import files_of, texts, toy_text
 
 
 def test_whole_documents_are_held_out_and_none_is_lost(corpus):
@@ -54,7 +50,7 @@ def test_folders_and_globs_give_each_file_once_and_held_out_files_are_not_traine
             [tmp_path, f"{tmp_path}/*.txt"], valid=tmp_path / "deep/valid.txt", out=tmp_path / "out"
         )
         assert texts(corpus, corpus.train) == ["this is a. txt", "this is b. txt", "this is deep / c. md"]
-    assert "photo.JPG" in messages()
+    assert "photo.JPG" in messages() and corpus.summary["skipped_files"] == 2
 
 
 def test_a_models_vocabulary_is_reused(run, toy_file, tmp_path):

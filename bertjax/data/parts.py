@@ -1,0 +1,103 @@
+"""Chunks tokenized into files. They outlast a command that is stopped, so that the next goes on from them."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from bertjax.data.bundles import Bundle, Chunk, over_chunks
+from bertjax.data.sentences import split_sentences
+from bertjax.data.spellings import Encoder
+from bertjax.messages import log
+from bertjax.tokenizer import Tokenizer
+
+MAX_SENTENCE_TOKENS = 1024
+
+
+class Part(NamedTuple):
+    """Some sentences. A document may go on in the next part."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    ends: np.ndarray
+    """How many of the sentences come before each end of a document."""
+
+
+class Parts:
+    """`keys` name the bundles by all that decides their tokens, so no part is ever out of date."""
+
+    def __init__(self, folder: os.PathLike[str], tokenizer: Tokenizer, keys: list[str]) -> None:
+        self._folder, self._tokenizer, self._keys = Path(folder), tokenizer, keys
+
+    def make(self, bundles: list[Bundle]) -> None:
+        if any(self._file(each.number, 0).exists() for each in bundles):
+            log.info("Going on from where the last command stopped.")
+        missing = [each for each in bundles if not self._receipt(each.number).exists()]
+        readings: Counter[str] = Counter()
+        for chunks in over_chunks(self._write, missing):
+            for chunk in chunks:
+                readings += chunk.readings
+                if chunk.last:
+                    receipt = json.dumps({"parts": chunk.number + 1, "readings": readings})
+                    self._save(self._receipt(chunk.bundle), receipt)
+                    readings = Counter()
+
+    def read(self, bundles: list[Bundle], readings: Counter[str]) -> Iterator[Part]:
+        for bundle in bundles:
+            receipt = json.loads(self._receipt(bundle.number).read_text())
+            readings.update(receipt["readings"])
+            for number in range(receipt["parts"]):
+                with self._file(bundle.number, number).open("rb") as file:
+                    yield Part(*(np.load(file, allow_pickle=False) for _ in Part._fields))
+
+    def _file(self, bundle: int, number: int) -> Path:
+        return self._folder / f"{self._keys[bundle]}-{number}.npy"
+
+    def _receipt(self, bundle: int) -> Path:
+        return self._folder / f"{self._keys[bundle]}.json"
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._tokenizer)
+
+    def _write(self, chunks: Iterable[Chunk]) -> list[Chunk]:
+        """Returns them without their text."""
+        done = []
+        for chunk in chunks:
+            if not (path := self._file(chunk.bundle, chunk.number)).exists():
+                self._save(path, _tokenized(chunk.passages, self._encoder))
+            done.append(chunk._replace(passages=[]))
+        return done
+
+    def _save(self, path: Path, content: str | Part) -> None:
+        """It gets its name once it is whole, and on the disk."""
+        with (draft := self._folder / f"draft-{os.getpid()}").open("wb") as file:
+            if isinstance(content, str):
+                file.write(content.encode())
+            else:
+                for each in content:
+                    np.save(file, each)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def _tokenized(passages: list[str | None], encoder: Encoder) -> Part:
+    sentences: list[str] = []
+    ends: list[int] = []
+    for passage in passages:
+        if passage is None:
+            ends.append(len(sentences))
+        else:
+            sentences += split_sentences(passage)
+    tokens, lengths = encoder.encode(sentences)
+    # A sentence without tokens becomes none; text without full stops becomes several.
+    pieces = -(-lengths // MAX_SENTENCE_TOKENS)
+    piece_lengths = np.full(pieces.sum(), MAX_SENTENCE_TOKENS, np.int16)
+    piece_lengths[pieces.cumsum()[pieces > 0] - 1] = (lengths[pieces > 0] - 1) % MAX_SENTENCE_TOKENS + 1
+    return Part(tokens, piece_lengths, np.append(0, pieces.cumsum())[ends])
