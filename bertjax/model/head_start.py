@@ -96,6 +96,8 @@ def _look_for_the_same_token(weights: Weights, model: ModelConfig, taken: int) -
     for head in range(max(model.heads // 2, 2) * (model.heads > 2), model.heads):
         projection = np.linalg.qr(rng.standard_normal((model.width - taken, free)))[0]
         for name in _QUERY, _KEY:
+            # Twice the score, or the neighbour would be lost beside the match.
+            weights[name][:taken, head * depth : head * depth + taken] *= np.sqrt(2)
             weights[name][:, head * depth + taken : (head + 1) * depth] = np.pad(
                 gain * projection, [(taken, 0), (0, 0)]
             )
