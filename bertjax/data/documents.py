@@ -34,12 +34,14 @@ def read_passages(source: Source, settings: PrepareSettings, readings: Counter[s
     kind: str = settings.format
     if table := _as_table(source, settings):
         kind = kind if kind in MARKUPS or kind == "text" else "auto"
+        if kind == "auto" and not source.suffix and table.columns.has("id", "url", "title"):
+            kind = "wikiextractor"
         yield from _records(texts_in(table, settings.text_field), kind, settings.documents, readings)
     else:
-        if kind == "auto" and source.suffix in (".md", ".markdown") and not settings.documents:
+        if kind == "auto" and source.suffix in (".md", ".markdown") and settings.documents in (None, "file"):
             kind = "markdown"
         with source.open() as stream:
-            lines = read_lines(stream, str.rstrip if kind == "markdown" else str.strip)
+            lines = read_lines(stream, spaces=kind == "markdown")
             yield from _text(lines, kind, settings.documents or source.documents, readings)
     yield None
 
@@ -73,9 +75,12 @@ def _as_table(source: Source, settings: PrepareSettings) -> Table | None:
 
     suffix = f".{settings.format}" if f".{settings.format}" in TABLE_SUFFIXES else source.suffix
     if not source.records and suffix not in TABLE_SUFFIXES:
-        if not (_JSON_RECORD.match(source.beginning()) and settings.format == "auto"):
+        start = source.beginning()
+        header = Columns(source.name, re.split("[\t,;|]", start.partition("\n")[0]))
+        # WikiExtractor's JSON has no suffix, and a spreadsheet saves tables as .txt.
+        suffix = ".jsonl" if _JSON_RECORD.match(start) else ".csv" if header.has(settings.text_field) else ""
+        if not suffix or settings.format != "auto":
             return None
-        suffix = ".jsonl"  # As WikiExtractor writes it, in files without a suffix.
     return read_table(source, suffix, TextSettings(), Expected("delimited", suffices, listed=["text"]))
 
 
@@ -88,12 +93,11 @@ def _records(texts: Iterator[str], kind: str, unit: str | None, readings: Counte
         yield from _text(chain.from_iterable(map(lines_of, texts)), kind, unit, readings)
         return
     readings["record"] += 1
-    strip, ignored = str.rstrip if kind == "markdown" else str.strip, Counter[str]()
     for text in texts:
         if len(text) < PASSAGE_CHARACTERS and "\n" not in text and "\r" not in text and kind not in MARKUPS:
             yield cleaned(text).strip()
         else:
-            yield from _text(lines_of(text, strip), kind, "file", ignored)
+            yield from _text(lines_of(text, spaces=kind == "markdown"), kind, "file", Counter())
         yield None
 
 

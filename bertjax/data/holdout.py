@@ -11,10 +11,10 @@ HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_TOKENS = 500_000
 
 
-def hold_out(everything: Split, shards: int) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(everything: Split) -> tuple[np.ndarray, np.ndarray]:
     """The documents to train on and those to hold out."""
     documents, lengths = everything.documents, everything.lengths()
-    wanted = min(HELD_OUT_SHARE * lengths.sum(), MAX_HELD_OUT_TOKENS / shards)
+    wanted = min(HELD_OUT_SHARE * lengths.sum(), MAX_HELD_OUT_TOKENS)
     shuffled = np.argsort(hash_of(0, np.arange(len(documents))))
     small, large = shuffled[lengths[shuffled] <= wanted], np.flatnonzero(lengths > wanted)
     chosen = small[lengths[small].cumsum() <= wanted]

@@ -2,7 +2,7 @@
 
 import io
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 PASSAGE_CHARACTERS = 65_536
@@ -20,20 +20,24 @@ def cleaned(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFC", text.replace("\ufeff", ""))
 
 
-def read_lines(stream: IO[str], strip: Callable[[str], str] = str.strip) -> Iterator[str]:
-    """A run of blank lines comes as one, so that it cannot change how a file is read."""
+def read_lines(stream: IO[str], spaces: bool = False) -> Iterator[str]:
+    """A run of blank lines comes as one, so that it cannot change how a file is read.
+
+    `spaces` keeps those at a line's ends.
+    """
+    dropped = "\n" if spaces else None
     carried, blank = "", False
     while text := carried + stream.readline(PASSAGE_CHARACTERS - len(carried)):
         carried = ""
         if len(text) == PASSAGE_CHARACTERS and text[-1] != "\n":
             cut = max(text.rfind(". "), text.rfind("。")) + 1 or text.rfind(" ") + 1 or len(text)
             text, carried, blank = text[:cut], text[cut:], False
-            if text := strip(cleaned(text)):
+            if text := cleaned(text).strip(dropped):
                 yield Unfinished(text)
-        elif (text := strip(cleaned(text))) or not blank:
+        elif (text := cleaned(text).strip(dropped)) or not blank:
             blank = not text
             yield text
 
 
-def lines_of(text: str, strip: Callable[[str], str] = str.strip) -> Iterator[str]:
-    return read_lines(io.StringIO(text or "\n", newline=None), strip)
+def lines_of(text: str, spaces: bool = False) -> Iterator[str]:
+    return read_lines(io.StringIO(text or "\n", newline=None), spaces)

@@ -3,11 +3,11 @@
 import html
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, dropwhile, islice, pairwise, takewhile
+from itertools import chain, groupby, islice, pairwise
 from typing import NamedTuple
 
 from bertjax.data.layouts import is_hard_wrapped, plain_text, unwrapped
-from bertjax.data.lines import PASSAGE_CHARACTERS, Passages, cleaned, lines_of
+from bertjax.data.lines import PASSAGE_CHARACTERS, Passages, Unfinished, cleaned, lines_of
 
 _DOC_START = re.compile(r'<doc(?:\s+\w+="[^>]*)?>', re.IGNORECASE)
 _TITLE = re.compile(r'title="(.*)"')
@@ -25,7 +25,9 @@ _CHARACTER_CODE = re.compile(
 _GUTENBERG_START = re.compile(r"\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG", re.I)
 _GUTENBERG_END = re.compile(r"(\*\*\* ?)?END OF (THE |THIS )?PROJECT GUTENBERG", re.I)
 _FRONT_MATTER = re.compile(r"\A\s*(---|\+\+\+)\n(?=[\w-]+ ?[:=]).*?\n\1\n", re.DOTALL)
-_HTML = re.compile(r"<!--.*?(?:-->|\Z)|</?[a-zA-Z][^<>]*>", re.DOTALL)
+_HTML = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1>|\Z)|</?[a-z][^<>]*>", re.DOTALL | re.I)
+_EMBEDDED = re.compile(r"(?<=;base64,)[\w+/=]+")
+_LICENCE_LINES = 1000
 
 
 def _wikiextractor(lines: Iterator[str]) -> Passages:
@@ -48,10 +50,11 @@ def _unescape(text: str) -> str:
 
 
 def _wikitext(lines: Iterator[str]) -> Passages:
-    before = ""
+    before, spaced = "", False
     for line, after in pairwise(chain(lines, [""])):
-        # A formula can look like a title, but no blank lines stand around it.
-        heading = not before and not after and _WIKITEXT_HEADING.fullmatch(line)
+        # A formula can look like a heading, but no blank lines stand around it.
+        spaced = spaced or not after
+        heading = not (spaced and (before or after)) and _WIKITEXT_HEADING.fullmatch(line)
         if heading and heading[1] == "= ":
             yield None
         elif line and not heading:
@@ -77,8 +80,8 @@ def _aozora(lines: Iterator[str]) -> Passages:
             place = "text" if place == "legend" else "legend"
         elif line.startswith(("底本：", "底本:")):
             place = "colophon"
-        elif place == "colophon" and after.startswith("-----"):  # Another work, in files that were joined.
-            place = "text"
+        elif place == "colophon" and ("ボランティア" in line or after.startswith("-----")):
+            place = "text"  # If files were joined, another work follows.
             yield None
         elif place == "text":
             yield _AOZORA_RUBY.sub("", _AOZORA_NOTE.sub(_described_character, line))
@@ -98,18 +101,27 @@ def _described_character(note: re.Match[str]) -> str:
 
 def _gutenberg(lines: Iterator[str]) -> Passages:
     """Each book in the file, without the header and the licence."""
-    while next(dropwhile(lambda line: not _GUTENBERG_START.match(line), lines), None):
-        book = takewhile(lambda line: not _GUTENBERG_END.match(line), lines)
-        sample = list(islice(book, 2000))
-        yield from plain_text(chain(sample, book), "file", wrapped=is_hard_wrapped(sample))
-        yield None
+    place = "outside"
+
+    def place_of(line: str) -> str:
+        nonlocal place
+        marker = "book" if _GUTENBERG_START.match(line) else "outside" if _GUTENBERG_END.match(line) else None
+        place = marker or place
+        return "marker" if marker else place
+
+    for kind, part in groupby(lines, place_of):
+        sample = list(islice(part, _LICENCE_LINES))
+        # What is longer than a licence is another book, in files that were joined.
+        if kind == "book" or len(sample) == _LICENCE_LINES or sum(map(len, sample)) > 40 * _LICENCE_LINES:
+            yield from plain_text(chain(sample, part), "file", wrapped=is_hard_wrapped(sample))  # noqa: B031
+            yield None
 
 
 def _markdown(lines: Iterator[str]) -> Passages:
     """The words that a reader sees, code among them."""
     from markdown_it import MarkdownIt
 
-    parser = MarkdownIt().enable(["table", "strikethrough"])
+    parser = MarkdownIt(options_update={"maxNesting": 200}).enable(["table", "strikethrough"])
     for number, text in enumerate(_stretches(lines)):
         for block in parser.parse(text if number else _FRONT_MATTER.sub("", text)):
             if block.type == "inline":
@@ -133,15 +145,17 @@ def _space_for(kind: str, content: str) -> str:
 def _stretches(lines: Iterable[str]) -> Iterator[str]:
     """Parts of a Markdown file that can be parsed alone, so that a large one is never held whole."""
     held: list[str] = []
-    size, fenced = 0, False
+    size, fenced, open_image = 0, False, ""
     for line in lines:
-        held.append(line)
-        size += len(line) + 1
+        whole, text = type(line) is not Unfinished, _EMBEDDED.sub("", open_image + line)
+        held.append(text.removeprefix(open_image) + "\n" * whole)
+        open_image = ";base64," * (not whole and text.endswith(";base64,"))
+        size += len(held[-1])
         fenced ^= line.lstrip().startswith(("```", "~~~"))
-        if size > (1 if not line and not fenced else 8) * PASSAGE_CHARACTERS:
-            yield "\n".join(held)
+        if size > (8 if line.strip() or fenced else 1) * PASSAGE_CHARACTERS:
+            yield "".join(held)
             held, size = [], 0
-    yield "\n".join([*held, ""])
+    yield "".join(held)
 
 
 class Markup(NamedTuple):

@@ -1,12 +1,23 @@
 """Where sentences end."""
 
+import re
+
+# sentencex 1.0.32 fails on one of these between an initial and its full stop.
+_WIDE_SPACE = re.compile("[\u0085\u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]")
+
 
 def split_sentences(passage: str) -> list[str]:
     # Imported here so that training on a prepared corpus does not need it.
     from sentencex import segment
 
-    # The English rules know the full stops of other scripts too.
-    sentences: list[str] = segment("en", passage)
+    passage = passage if passage.isascii() else _WIDE_SPACE.sub(" ", passage)
+    try:
+        # The English rules know the full stops of other scripts too.
+        sentences: list[str] = segment("en", passage)
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported.
+            raise
+        return [passage]
     if "」" not in passage:
         return sentences
     # In 「行くよ。」と彼は言った。 the sentence goes on after the quotation.

@@ -86,8 +86,8 @@ class Source:
         with self.open() as text:
             start = text.readline(4096) + text.readline(4096)
         # UTF-16 and binary files can pass for UTF-8, but they show a NUL at once. Later ones are noise.
-        if "\0" in start:
-            raise self.undecodable(": it has NUL bytes at its start")
+        if "\0" in start or "\x1b$B" in start:
+            raise self.undecodable(": it has NUL bytes or ISO-2022-JP's escapes at its start")
         return start.removeprefix("\ufeff")
 
     def lines(self, limit: int = MAX_LINE) -> Iterator[str]:

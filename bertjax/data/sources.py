@@ -16,7 +16,7 @@ from bertjax.data import tfds
 from bertjax.data.corpus import is_corpus
 from bertjax.data.demo import demo_text
 from bertjax.data.source import Source, suffix_of
-from bertjax.errors import require
+from bertjax.errors import UsageError, require
 from bertjax.files import WORK, PathLike, as_path, is_local
 from bertjax.messages import log
 
@@ -26,7 +26,8 @@ Sources = PathLike | Iterable[Any]
 # Read as plain text, these would give a corpus of markup or noise.
 _UNREAD = re.compile(r"\.(html?|xml|rtf|pdf|docx?|odt|epub|xlsx?|ods|t?ar|tgz|zip|7z|pkl|pickle|npy|arrow)")
 _STRAY = re.compile(
-    r".*\.(a?png|jpe?g|gif|svg|webp|bmp|tiff?|ico|heic|avif|mp[34]|m4a|wav|flac|ogg|mov|avi|mkv|webm|pyc|lock)"
+    r".*\.(a?png|jpe?g|gif|svg|webp|bmp|tiff?|ico|heic|avif|mp[34]|m4a|wav|flac|ogg|mov|avi|mkv|webm)"
+    r"|.*\.([ot]tf|woff2?|pyc|lock|bak)"
     r"|\..*|~\$.*|.*~|_success|thumbs\.db|desktop\.ini|vocab\.txt|dataset_infos?\.json",
     re.IGNORECASE,
 )
@@ -119,16 +120,23 @@ def _add_files(found: Found, name: str, encoding: str, excluded: list[str]) -> N
         for each in _walk(match, seen)
         if not _identity(each[0]).startswith(inside)
     ]
-    files = [each for each, prepared in everything if not prepared and not _STRAY.fullmatch(each.name)]
-    # Corpora that lie among text were most likely made from it.
-    corpora = [] if files else [each for each, prepared in everything if prepared]
+    corpora = [each for each, prepared in everything if prepared]
+    files = [each for each, prepared in everything if not prepared and not _is_stray(each)]
     require(files or corpora, f"{name} holds no text files.")
+    if files and corpora:
+        raise UsageError(
+            f"{name} holds both text ({files[0]}) and a prepared corpus ({corpora[0]}). Name only one kind."
+        )
     if stray := {each for each, _ in everything}.difference(files, corpora):
         shown = ", ".join(sorted({each.name for each in stray})[:3])
         log.info("Skipped %d files in %s that are not documents, such as %s.", len(stray), name, shown)
     found.sources += [file_source(each, encoding) for each in files]
     found.corpora += corpora
     found.skipped += len(stray)
+
+
+def _is_stray(path: Path) -> bool:
+    return bool(_STRAY.fullmatch(path.name)) or (os.path.isfile(path) and not os.path.getsize(path))
 
 
 def _matches(path: Path, name: str) -> list[Path]:

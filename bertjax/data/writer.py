@@ -53,10 +53,12 @@ class CorpusWriter:
     def add_corpus(self, corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
         """Returns the numbers of its training documents, and of its held-out ones."""
         first = self._sentences
-        self.add(_parts_of(corpus))
+        train, valid = np.array(corpus.train.documents), np.asarray(corpus.valid.documents)
+        if corpus.manifest["held_out"] == "ending":  # Whole again, so that a copy of it is known for one.
+            train[train[:, 1] == valid[0, 0], 1], valid = valid[0, 1], valid[:0]
+        self.add(_parts_of(corpus.train, np.concatenate([train, valid])))
         borders = np.array(self._borders)
-        train, valid = (each.documents[:, 0] + first for each in (corpus.train, corpus.valid))
-        return np.searchsorted(borders, train), np.searchsorted(borders, valid)
+        return np.searchsorted(borders, train[:, 0] + first), np.searchsorted(borders, valid[:, 0] + first)
 
     def distinct(self, train: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sentence ranges of these documents, each text once. One that is in both is held out."""
@@ -116,11 +118,11 @@ class CorpusWriter:
         ]
 
 
-def _parts_of(corpus: Corpus) -> Iterator[Part]:
+def _parts_of(split: Split, documents: np.ndarray) -> Iterator[Part]:
     """All its sentences, even those of dropped documents, so that they keep their order and spacing."""
-    tokens, sentences = corpus.train.tokens, corpus.train.sentences
+    tokens, sentences = split.tokens, split.sentences
     count = len(sentences) - 1
-    borders = np.unique(np.concatenate([corpus.train.documents, corpus.valid.documents, [[0, count]]]))
+    borders = np.unique(np.concatenate([documents, [[0, count]]]))
     for first, last in pairwise([*range(0, count, _COPIED_SENTENCES), count]):
         ends = borders[slice(*np.searchsorted(borders, [first, last], "right"))] - first
         yield Part(tokens[sentences[first] : sentences[last]], np.diff(sentences[first : last + 1]), ends)

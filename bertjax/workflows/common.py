@@ -11,7 +11,7 @@ from bertjax import cost, hosts, runs
 from bertjax.bert import Bert
 from bertjax.data.corpus import Corpus, is_corpus
 from bertjax.data.sources import Sources, as_list, is_name
-from bertjax.errors import UsageError
+from bertjax.errors import UsageError, require
 from bertjax.messages import log
 from bertjax.model.heads import Network, random_weights
 from bertjax.settings import PrepareSettings
@@ -39,6 +39,8 @@ def open_corpus(
     def prepare_if_raw() -> str | None:
         if len(names) == 1 and is_name(names[0]) and is_corpus(names[0]):
             return None
+        prepared = any(is_name(each) and is_corpus(each) for each in names)
+        require(not (all_held_out and prepared), "a corpus is scored alone. Join several with prepare.")
         train, held = ([], names) if all_held_out else (names, [])
         chosen = settings or PrepareSettings()
         return os.fspath(build_corpus(train, held, folder / runs.CORPUS, tokenizer, chosen, folder))

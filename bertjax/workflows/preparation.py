@@ -202,10 +202,13 @@ def _join(
     for bundles, (numbers,), chosen in (own, train, settings), (others, valid, replace(settings, shard=None)):
         sources = [share.source for each in bundles for share in each.shares]
         _require_text(len(numbers) or not (bundles or chosen.shard), sources, chosen)
-    for trained_on, some in zip((True, False), corpora, strict=True):
-        for corpus in some:
-            theirs, held = writer.add_corpus(corpus)
-            train, valid = train + [theirs] * trained_on, [*valid, held]
+    for corpus in corpora[0]:
+        theirs, held = writer.add_corpus(corpus)
+        # Each shard has held out a share of its own, and together they would be too much.
+        anew = corpus.manifest["shard"][1] > 1 and corpus.manifest["held_out"] != "given"
+        train, valid = [*train, np.union1d(theirs, held) if anew else theirs], valid + [held] * (not anew)
+    for corpus in corpora[1]:
+        valid += writer.add_corpus(corpus)
     _warn_of_missing_shards(corpora[0])
 
     numbers, held = np.concatenate(train), np.concatenate(valid)
@@ -214,9 +217,12 @@ def _join(
         len(documents) or not len(numbers), "every document is also held out. --valid must be other text."
     )
     duplicates = len(numbers) + len(held) - len(documents) - len(held_documents)
+    how, count = "given", len(documents)
     if not len(held_documents):
-        documents, held_documents = hold_out(writer.split(documents), settings.shard_of[1])
+        documents, held_documents = hold_out(writer.split(documents))
+        how = "ending" if len(documents) == count else "chosen"
     manifest = writer.finish(documents, held_documents)
+    manifest["held_out"] = how
     manifest["summary"] |= {"duplicates": duplicates, "readings": dict(readings)}
     unknown = manifest["summary"]["unknown_rate"]
     require(unknown < 0.5, f"{unknown:.0%} of the tokens are unknown: this vocabulary is not for this text.")

@@ -154,6 +154,10 @@ def test_wikitext_has_a_document_per_article_as_a_file_or_as_rows(read, settings
     ]
     rows = "\n".join(json.dumps({"text": each.strip() and each}) for each in WIKITEXT.splitlines(True))
     assert read(WIKITEXT, **settings) == read(rows, "a.jsonl", **settings) == expected
+    assert read(" = Cats = \n They purr . \n = Dogs = \n They bark . ", **settings) == [
+        ["they purr."],
+        ["they bark."],
+    ]
 
 
 def test_aozora_loses_ruby_notes_legend_and_colophon_and_gains_rare_characters(read):
@@ -170,6 +174,9 @@ def test_markdown_gives_what_a_reader_sees(read):
     expected = ["the cat", "it sat on the mat and looked very pleased.", "one & two", "purr ( )"]
     assert read(MARKDOWN, "a.md") == [[*expected, "name", "age", "tom", "3"]]
     assert read("\ufeff" + MARKDOWN.replace("\n", "\r\n"), "a.MD") == read(MARKDOWN, format="markdown")
+    nested = "".join("  " * depth + "- item\n" for depth in range(30))
+    image = f"See ![](data:image/png;base64,{'aB+/' * 200_000}) it.\n\n<style>p {{}}</style>\n\n"
+    assert read(image + nested + "\nEnd.", "a.md") == [["see it.", *["item"] * 30, "end."]]
 
 
 def test_gutenberg_books_lose_their_header_and_licence(read):
@@ -178,6 +185,12 @@ def test_gutenberg_books_lose_their_header_and_licence(read):
         "*** END OF THE PROJECT GUTENBERG EBOOK A ***\n\nThe licence.\n"
     )
     assert read(book.format("A cat.") + book.format("A dog.")) == [["a cat."], ["a dog."]]
+    assert len(read(book.format("A cat.") + "A line of another book.\n" * 1000)[1]) == 1001
+
+
+def test_odd_spaces_do_not_stop_the_sentence_splitter(read, capfd):
+    assert read("Vitamine C\u00a0. I\u2009. Then A\u3000.") == read("Vitamine C . I . Then A .")
+    assert "panic" not in capfd.readouterr().err
 
 
 def test_hard_wrapped_japanese_is_joined_without_spaces(read):
@@ -205,6 +218,8 @@ def test_each_record_is_a_document_in_any_table(read, tmp_path):
     }.items():
         assert read(content, name) == expected, name
     assert read(lines.replace("Text", "prose"), "a.jsonl", text_field="prose") == expected
+    assert read("id\tprose\n7\tA cat.\n8\tA dog.", text_field="prose") == [["a cat."], ["a dog."]]
+    assert read('{"id": "1", "url": "", "title": "A", "text": "A &amp; B."}', "wiki_00") == [["a & b."]]
     assert read(lines, "a.jsonl", documents="file") == [expected[0] + expected[1]]
     assert read(lines, "a.jsonl", documents="block") == expected
 
@@ -230,9 +245,10 @@ def test_japanese_sentences_are_split(read):
         ("a.jsonl", b'{"text": "Hello."}\n{"title": "Bye."}', "a.jsonl, line 2: the text is missing"),
         ("a.csv", "text\n猫がいる。".encode("shift_jis"), "a.csv is not utf-8.*--encoding"),
         ("a.jsonl", '{"text": "猫"}'.encode("utf-16"), "a.jsonl is not utf-8.*--encoding"),
+        ("a.txt", "猫がいる。".encode("iso2022_jp"), "a.txt is not utf-8.*--encoding"),
         ("a.html", b"<p>Hello.</p>", "a.html is not a kind of file"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_unreadable_input_is_named_and_leaves_nothing(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

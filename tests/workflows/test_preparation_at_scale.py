@@ -119,10 +119,9 @@ def test_kills_at_any_moment_end_in_the_same_corpus_and_leave_no_worker(tmp_path
     arguments = "prepare", tmp_path / "text.txt", "--workers", 2, "--out"
     finish(command(*arguments, tmp_path / "whole"))
     work = tmp_path / "out" / WORK
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job hands on ignoring it.
     for count, stop in (2, signal.SIGKILL), (10, signal.SIGINT), (20, signal.SIGTERM):
-        process = command(
-            *arguments, work.parent, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        )
+        process = command(*arguments, work.parent)
         wait_until(lambda count=count: len(list(work.glob("*.npy"))) >= count, process)
         with pytest.raises(bj.UsageError, match="another command"):
             bj.prepare(tmp_path / "text.txt", out=work.parent)
@@ -138,8 +137,10 @@ def test_shards_have_one_vocabulary_and_each_document_once(folder, tmp_path, mes
     assert sorted(each for shard in shards for each in everything(shard)) == EXPECTED
     assert all(35 <= len(everything(each)) <= 45 for each in shards)
     joined = bj.prepare(f"{tmp_path}/shards/*", out=tmp_path / "joined")
-    assert texts(joined) == [each for shard in shards for each in texts(shard)]
-    assert texts(joined, joined.valid) == [each for shard in shards for each in texts(shard, shard.valid)]
+    assert everything(joined) == EXPECTED
+    (tmp_path / "shards/slurm-1.out").write_text("A log.")
+    with pytest.raises(bj.UsageError, match=r"both text \(.*slurm-1"):
+        bj.prepare(f"{tmp_path}/shards/*", out=tmp_path / "mixed")
     bj.prepare(shards[:2], out=tmp_path / "two")
     assert messages().count("not among the corpora: 2/3") == 1
     for shard, message in ("1/3", "for each shard"), ("3/3", "from 0 to N - 1"):
@@ -147,6 +148,19 @@ def test_shards_have_one_vocabulary_and_each_document_once(folder, tmp_path, mes
             bj.prepare(folder, out=shards[0].path, shard=shard)
     with pytest.raises(bj.UsageError, match="Use fewer shards"):
         bj.prepare(folder / "small00.txt", out=tmp_path / "empty", shard="1/2")
+
+
+def test_joining_neither_leaks_a_books_ending_nor_holds_out_a_book_for_each_shard(corpus, tmp_path):
+    books = [" ".join(DOCUMENTS[n::8]) for n in range(8)]
+
+    def prepare(name, sources, **settings):
+        return bj.prepare(sources, out=tmp_path / name, tokenizer=corpus.tokenizer, **settings)
+
+    whole, one = prepare("whole", books), prepare("one", books[:1])
+    shards = [prepare(f"shard{n}", books, shard=f"{n}/4") for n in range(4)]
+    for joined in prepare("a", [one, whole]), prepare("b", shards):
+        assert everything(joined) == everything(whole) and joined.summary["valid_documents"] == 1
+    assert prepare("c", books, valid=shards[0]).summary["documents"] == 6
 
 
 def test_duplicates_are_dropped_and_held_out_text_is_never_trained_on(tmp_path, small_jobs):
