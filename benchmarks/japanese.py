@@ -7,6 +7,7 @@ ner/ja-wikipedia/ner.json and ja/jaquad/{train,dev}.
 """
 
 import argparse
+import gzip
 import logging
 import time
 from pathlib import Path
@@ -32,25 +33,18 @@ def tasks(data):
 
 
 def prepare(text, options):
-    """The novels have another encoding, so they are a corpus of their own."""
-    wikipedia = bj.prepare(
-        text / "ja-wikipedia/train.txt.gz",
-        valid=text / "ja-wikipedia/valid.txt.gz",
-        out=options.out / "wikipedia",
-        vocab_size=options.vocab_size,
-        mecab=options.mecab,
+    def sources(part):
+        # The novels have another encoding than Wikipedia, so they come as strings.
+        files = sorted((text / "ja-aozora" / part).iterdir())
+        novels = (gzip.decompress(each.read_bytes()).decode("shift_jis") for each in files)
+        return [text / f"ja-wikipedia/{part}.txt.gz", novels]
+
+    settings = {"out": options.out / "corpus", "vocab_size": options.vocab_size, "mecab": options.mecab}
+    corpus = bj.prepare(sources("train"), valid=sources("valid"), **settings)
+    print(
+        "{tokens:,} tokens; {valid_unknown_rate:.3%} of held-out ones are [UNK].".format_map(corpus.summary)
     )
-    novels = bj.prepare(
-        text / "ja-aozora/train",
-        valid=text / "ja-aozora/valid",
-        out=options.out / "novels",
-        tokenizer=wikipedia,
-        encoding="shift_jis",
-    )
-    for name, corpus in ("Wikipedia", wikipedia), ("Novels", novels):
-        line = "{tokens:,} tokens; {valid_unknown_rate:.3%} of the held-out ones are [UNK]."
-        print(f"{name}:", line.format_map(corpus.summary))
-    return [wikipedia, novels]
+    return corpus
 
 
 def main():
@@ -62,10 +56,10 @@ def main():
     parser.add_argument("--steps", type=int, default=5000)
     options = parser.parse_args()
     log.setLevel(logging.ERROR)
-    corpora, started = prepare(options.data / "pretrain", options), time.perf_counter()
-    fast = bj.pretrain(corpora, out=options.out / "fast", recipe="fast", steps=options.steps, batch_size=16)
+    corpus, started = prepare(options.data / "pretrain", options), time.perf_counter()
+    fast = bj.pretrain(corpus, out=options.out / "fast", recipe="fast", steps=options.steps, batch_size=16)
     print(f"Pretrained in {time.perf_counter() - started:.0f} s: mlm_loss {fast.summary['mlm_loss']:.2f}.\n")
-    random = bj.pretrain(corpora, out=options.out / "random", steps=1, lr=1e-12, eval_rows=1)
+    random = bj.pretrain(corpus, out=options.out / "random", steps=1, lr=1e-12, eval_rows=1)
     print("| Task | Score | Pretrained | Random weights |\n| --- | --- | --- | --- |")
     for name, (score, settings) in tasks(options.data).items():
         results = (

@@ -14,6 +14,7 @@ from bertjax.tokenizer import CONTINUATION, MAX_WORD_CHARACTERS, Specials, Token
 _SAMPLED_WORDS_PER_TOKEN = 400
 _RARE_SHARE = 1e-4
 _UNCASED = Tokenizer(tuple(Specials()))
+_LARGE_SCRIPTS = re.compile("[\u3400-\u9fff\uac00-\ud7af]")
 _RUNS_ON = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")
 """Thai, Lao, Burmese and Khmer put spaces only between phrases."""
 
@@ -67,13 +68,18 @@ def _count(spellings: Mapping[str, int], rules: Tokenizer) -> tuple[Counter[str]
 
 
 def _alphabet(characters: Counter[str], size: int, rules: Tokenizer) -> set[str]:
-    """Every character, as c and ##c. Past a quarter of the vocabulary, the very rarest are left out."""
+    """Every character, as c and ##c. Past a quarter of the vocabulary, the very rarest are left out.
+
+    Where kanji or Hangul are the text's own script, even rare ones are words, and they may fill more.
+    """
+    own = {each: count for each, count in characters.items() if _LARGE_SCRIPTS.match(each)}
+    own = own if sum(own.values()) > 0.05 * characters.total() else {}
     letters: set[str] = set()
     rare = _RARE_SHARE * characters.total()
     uncovered = characters.total()
     for character, count in sorted(characters.items(), key=lambda item: (-item[1], item[0])):
-        if len(letters) >= size // 4 and uncovered <= rare:
-            break
+        if len(letters) >= size * (0.8 if character in own else 0.25) and uncovered <= rare:
+            continue
         continues_words = len(_words(f"a{character}", rules)) == 1
         letters |= {character, CONTINUATION + character} if continues_words else {character}
         uncovered -= count

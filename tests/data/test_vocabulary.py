@@ -28,7 +28,7 @@ def test_marks_that_carry_meaning_survive(words):
 
 def test_thousands_of_characters_are_all_covered():
     kanji = "".join(map(chr, range(0x4E00, 0x4E00 + 3000)))
-    tokenizer = trained_tokenizer([kanji, "some words"], 4000)
+    tokenizer = trained_tokenizer([kanji, "some words", *[kanji[:2000]] * 100], 4000)
     assert tokenizer.special_id("unk") not in tokenizer.encode([kanji])[0]
     with pytest.raises(bj.UsageError, match="needs 3005 or more"):
         trained_tokenizer([kanji], 2000)
