@@ -17,7 +17,9 @@ _MOST_WAVES = 16
 _NEIGHBOUR_SCORE, _SAME_TOKEN_SCORE = 8, 10
 """A head's attention scores. Those of other tokens are about 0."""
 _TOKENS, _POSITIONS, _TYPES = (f"encoder.embeddings.{each}" for each in ("tokens", "positions", "types"))
-_QUERY, _KEY = (f"encoder.layers.0.attention.{each}.kernel" for each in ("query", "key"))
+_QUERY, _KEY, _VALUE, _OUT = (
+    f"encoder.layers.0.attention.{each}.kernel" for each in ("query", "key", "value", "out")
+)
 
 
 def with_head_start(
@@ -49,6 +51,10 @@ def with_head_start(
     for name in weights:
         if name.startswith("encoder.layers.") and (".out." in name or ".down." in name):
             weights[name] *= min(1, 2 / model.layers)
+    # And so that their neighbours do. A shallow model does better to find its own way for them.
+    if waves and model.layers > 4:
+        for name in _VALUE, _OUT:
+            weights[name] /= weights[name].std() * np.sqrt(model.width)
     # Small embeddings need a large gain to give confident logits, though less so in a wide model.
     weights["heads.mlm.norm.scale"] *= min(3.75, 60 / np.sqrt(model.width))
     return weights
