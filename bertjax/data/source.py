@@ -105,3 +105,7 @@ class Source:
             f"{self.name} is not {self.encoding} text{sign}. If it is text, give its --encoding (such as "
             "utf-16, cp1252, shift_jis or, from Windows, cp932). For pretraining, prepare takes it."
         )
+
+
+def no_text(sources: list[Source]) -> UsageError:
+    return UsageError(f"{sources[0].name} holds no text{', nor do the other files' * (len(sources) > 1)}.")

@@ -2,29 +2,27 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from etils.epath import Path
 
 from bertjax.data import tfds
-from bertjax.data.bundles import Bundle, Chunk, Share, bundled, over_chunks, shares_of
+from bertjax.data.bundles import Chunk, Share, bundled, over_chunks, shares_of
 from bertjax.data.corpus import FORMAT_VERSION, MANIFEST, Corpus, is_corpus
 from bertjax.data.documents import READINGS, texts_in
-from bertjax.data.holdout import hold_out
+from bertjax.data.joining import Given, join
 from bertjax.data.parts import Parts
-from bertjax.data.source import Source
+from bertjax.data.source import Source, no_text
 from bertjax.data.sources import Found, Sources, as_list, file_source, find_sources, is_name
 from bertjax.data.spellings import count_spellings, summed
 from bertjax.data.tables import python_table
 from bertjax.data.vocabulary import train_tokenizer
 from bertjax.data.writer import CorpusWriter
-from bertjax.errors import UsageError, require
+from bertjax.errors import require
 from bertjax.files import PathLike, as_path, new_folder, work_folder, write_json
 from bertjax.mecab import Mecab
 from bertjax.messages import log
@@ -99,7 +97,13 @@ def build_corpus(
         log.info("Tokenizing." if own or others else "Joining the corpora.")
         parts.make(own + others)
         with new_folder(out, MANIFEST) as folder:
-            manifest = _join(CorpusWriter(folder, tokenizer), parts, own, others, corpora, settings)
+            given = Given(own, corpora[0]), Given(others, corpora[1])
+            manifest = join(CorpusWriter(folder, tokenizer), parts, *given, settings.shard)
+            unknown = manifest["summary"]["unknown_rate"]
+            require(
+                unknown < 0.5,
+                f"{unknown:.0%} of the tokens are unknown: this vocabulary is not for this text.",
+            )
             manifest["summary"]["skipped_files"] = train.skipped + held.skipped
             tokenizer.save(folder)
             header = {"format_version": FORMAT_VERSION, "origin": origin, "shard": settings.shard_of}
@@ -162,12 +166,6 @@ def _already_prepared(out: Path, origin: str, settings: PrepareSettings) -> Corp
     return corpus
 
 
-def _require_text(found: object, sources: list[Source], settings: PrepareSettings) -> None:
-    if not found:
-        require(not settings.shard, f"shard {settings.shard} has no text. Use fewer shards.")
-        raise UsageError(f"{sources[0].name} holds no text{', nor do the other files' * (len(sources) > 1)}.")
-
-
 def _count(rules: Tokenizer, chunks: Iterable[Chunk]) -> dict[str, int]:
     return summed(count_spellings(list(filter(None, each.passages)), rules) for each in chunks)
 
@@ -180,7 +178,8 @@ def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -
     rules = Tokenizer(tuple(Specials()), lowercase=not settings.cased)
     rules = replace(rules, mecab=Mecab(), split_cjk=False) if settings.mecab else rules
     counts = summed(over_chunks(partial(_count, rules), bundled([Share(each) for each in sources], settings)))
-    _require_text(counts, sources, replace(settings, shard=None))
+    if not counts:
+        raise no_text(sources)
     tokenizer = train_tokenizer(counts, settings.vocab_size or DEFAULT_VOCAB_SIZE, rules)
     if len(tokenizer) < (settings.vocab_size or 0):
         log.warning("the text has words for only %d tokens, not %d.", len(tokenizer), settings.vocab_size)
@@ -189,67 +188,18 @@ def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -
     return tokenizer
 
 
-def _join(
-    writer: CorpusWriter,
-    parts: Parts,
-    own: list[Bundle],
-    others: list[Bundle],
-    corpora: list[list[Corpus]],
-    settings: PrepareSettings,
-) -> dict[str, Any]:
-    readings: Counter[str] = +Counter(corpus=sum(map(len, corpora)))
-    train, valid = ([writer.add(parts.read(each, readings))] for each in (own, others))
-    for bundles, (numbers,), chosen in (own, train, settings), (others, valid, replace(settings, shard=None)):
-        sources = [share.source for each in bundles for share in each.shares]
-        _require_text(len(numbers) or not (bundles or chosen.shard), sources, chosen)
-    for corpus in corpora[0]:
-        theirs, held = writer.add_corpus(corpus)
-        # Each shard has held out a share of its own, and together they would be too much.
-        anew = corpus.manifest["shard"][1] > 1 and corpus.manifest["held_out"] != "given"
-        train, valid = [*train, np.union1d(theirs, held) if anew else theirs], valid + [held] * (not anew)
-    for corpus in corpora[1]:
-        valid += writer.add_corpus(corpus)
-    _warn_of_missing_shards(corpora[0])
-
-    numbers, held = np.concatenate(train), np.concatenate(valid)
-    documents, held_documents = writer.distinct(numbers, held)
-    require(
-        len(documents) or not len(numbers), "every document is also held out. --valid must be other text."
-    )
-    duplicates = len(numbers) + len(held) - len(documents) - len(held_documents)
-    how, count = "given", len(documents)
-    if not len(held_documents):
-        documents, held_documents = hold_out(writer.split(documents))
-        how = "ending" if len(documents) == count else "chosen"
-    manifest = writer.finish(documents, held_documents)
-    manifest["held_out"] = how
-    manifest["summary"] |= {"duplicates": duplicates, "readings": dict(readings)}
-    unknown = manifest["summary"]["unknown_rate"]
-    require(unknown < 0.5, f"{unknown:.0%} of the tokens are unknown: this vocabulary is not for this text.")
-    return manifest
-
-
-def _warn_of_missing_shards(corpora: list[Corpus]) -> None:
-    shards = {tuple(each.manifest["shard"]) for each in corpora}
-    if missing := sorted({(n, count) for _, count in shards for n in range(count)} - shards):
-        log.warning(
-            "these shards are not among the corpora: %s.", ", ".join(f"{n}/{of}" for n, of in missing)
-        )
-
-
 def _describe(summary: dict[str, Any]) -> None:
     for reading, count in summary["readings"].items():
         log.info("Read %d source%s as: %s.", count, "s" * (count > 1), READINGS[reading])
-    lines = {
-        "Training: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens.": summary[
-            "documents"
-        ],
-        "Held out: {valid_documents:,} documents, {valid_tokens:,} tokens.": True,
-        "Dropped: {duplicates:,} documents that repeat others.": summary["duplicates"],
+    training = "Training: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens."
+    lines = [
+        training if summary["documents"] else "",
+        "Held out: {valid_documents:,} documents, {valid_tokens:,} tokens.",
+        "Dropped: {duplicates:,} documents that repeat others." if summary["duplicates"] else "",
         "Vocabulary: {vocab_size:,} tokens. [UNK] is {unknown_rate:.3%} of all the text, and "
-        "{valid_unknown_rate:.3%} of what is held out.": True,
-    }
-    log.info("%s", "\n".join(line for line, shown in lines.items() if shown).format_map(summary))
+        "{valid_unknown_rate:.3%} of what is held out.",
+    ]
+    log.info("%s", "\n".join(filter(None, lines)).format_map(summary))
     log.info("Some sentences:\n  %s", "\n  ".join(summary["sample"]))
     if summary["unknown_rate"] > 0.01:
         log.warning("each [UNK] is a lost word: one with an unknown character, or of over 100 characters.")

@@ -14,16 +14,20 @@ from bertjax.weights import with_weights
 from tests.helpers import toy_tokenizer
 
 
-def first_attention(text, folder, size, **changes):
-    """[heads, queries, keys], as transformers computes it."""
+def in_transformers(folder, size, layers=1, **changes):
     tokenizer, rng = toy_tokenizer(), np.random.default_rng(0)
-    config = bj.model_config(size, layers=1, vocab_size=len(tokenizer), **changes)
+    config = bj.model_config(size, layers=layers, vocab_size=len(tokenizer), **changes)
     network, counts = abstract_network(config, ["mlm"]), np.arange(1, len(tokenizer) + 1)
     vectors = partial(word_vectors, rng.integers(5, len(tokenizer), 512), len(tokenizer), rng=rng)
     weights = with_head_start(random_weights(network, 0), config, HeadStart(), counts, vectors)
     np.testing.assert_allclose(np.exp(weights["heads.mlm.bias"]), counts / counts.sum(), 1e-5)
     bj.Bert(with_weights(network, weights), tokenizer).export_hf(folder / "hf")
-    model = transformers.BertModel.from_pretrained(folder / "hf", attn_implementation="eager")
+    return transformers.BertModel.from_pretrained(folder / "hf", attn_implementation="eager")
+
+
+def first_attention(text, folder, size, **changes):
+    """[heads, queries, keys]."""
+    model = in_transformers(folder, size, **changes)
     return model(torch.tensor(text[None]), output_attentions=True).attentions[0][0].detach().numpy()
 
 
@@ -54,3 +58,10 @@ def test_in_a_model_for_pairs_a_token_also_looks_at_its_twin_far_away(tmp_path):
     assert np.median(attention[:, queries, queries + 50]) > 20 * np.median(
         attention[:, queries, queries + 30]
     )
+
+
+def test_the_top_of_a_deep_model_already_depends_on_each_tokens_neighbours(tmp_path):
+    texts = torch.tensor([[*range(5, 45)], [*range(5, 25), 60, *range(26, 45)]])
+    first, second = in_transformers(tmp_path, "mini", layers=12)(texts).last_hidden_state.detach()
+    change = (first - second).norm(dim=1) / first.norm(dim=1)
+    assert change[[19, 21]].min() > 0.2 and change[:10].max() < 0.05
