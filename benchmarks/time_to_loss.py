@@ -160,7 +160,8 @@ def main():
     tried = []
     for rate in options.rates:
         tried.append(train_peer(options.corpus, options, rate))
-        report(f"ModernBERT at {rate:g}", tried[-1][-1])
+        for point in tried[-1]:
+            report(f"ModernBERT at {rate:g}", point)
     curves = {PEER: min(tried, key=lambda points: points[-1][2])}
     for recipe in "paper", "fast":
         for steps in getattr(options, recipe):
