@@ -91,7 +91,7 @@ def find_sources(names: Iterable[PathLike], encoding: str, *, exclude: Iterable[
 def file_source(path: Path, encoding: str = "utf-8") -> Source:
     require(
         not _UNREAD.fullmatch(suffix_of(path.name)),
-        f"{path} is not a kind of file that bertjax reads. Save it as text, CSV, JSON Lines or Parquet.",
+        f"{path} is not a kind of file that bertjax reads. Save it as CSV, JSON Lines, Parquet or text.",
     )
     require(
         not is_local(path) or os.path.isfile(path),

@@ -156,10 +156,12 @@ def test_a_lost_connection_does_not_end_a_run(cloud, program):
 
 def test_a_run_outlives_its_terminal_and_only_the_same_command_takes_it_up(cloud, program):
     program("python", "echo >> $CLOUD/starts; until [ -e $CLOUD/go ]; do sleep 0.1; done; echo done")
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, it would be handed on as ignored.
     first = cloud.launch()
+    signal.signal(signal.SIGHUP, before)
     wait_until(lambda: cloud.count("*/0/*/followed"), first)
     first.send_signal(signal.SIGHUP)
-    first.wait()
+    first.wait(60)
     assert "under another command" in cloud.launch(*JOB, "--seed", "1").communicate()[1]
     again = cloud.launch()
     wait_until(lambda: str(cloud.calls("ssh")).count("follow") == 2, again)

@@ -1,5 +1,6 @@
 import gzip
 import json
+import random
 import shutil
 import sys
 
@@ -21,6 +22,7 @@ from tests.helpers import (
     files_of,
     finish,
     flags,
+    toy_sentence,
     toy_text,
     weights,
 )
@@ -28,7 +30,7 @@ from tests.helpers import (
 
 def test_a_language_in_which_neighbours_fix_each_word_is_learnt(tmp_path):
     # One long cycle a document, with no full stop, whose place nothing would fix.
-    lines = (" ".join(WORDS[(first + n) % 20] for n in range(14)) for first in range(400))
+    lines = (" ".join((WORDS * 2)[first : first + size]) for first in range(20) for size in range(8, 15))
     (tmp_path / "cycles.txt").write_text("\n".join(lines))
     corpus = bj.prepare(tmp_path / "cycles.txt", out=tmp_path / "corpus", documents="line")
     shape = {"layers": 2, "width": 64, "seq_len": 16, "dropout": 0}
@@ -191,8 +193,10 @@ def test_a_users_function_is_stored_by_name(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("documents", ["file", "line"])
-def test_one_document_or_one_sentence_documents_train(toy_file, tmp_path, messages, documents):
-    corpus = bj.prepare(toy_file, out=tmp_path / "corpus", documents=documents)
+def test_one_document_or_one_sentence_documents_train(tmp_path, messages, documents):
+    rng = random.Random(0)
+    sentences = [f"{toy_sentence(rng, 5, 12)}." for _ in range(4000)]
+    corpus = bj.prepare(sentences, out=tmp_path / "corpus", documents=documents)
     assert bj.pretrain(corpus, out=tmp_path / "run", **SMALL_RUN).summary["nsp_loss"] < 0.75
     assert ("from far away" in messages()) == (documents == "file")
 
