@@ -11,7 +11,7 @@ from tensorflow_datasets.datasets.squad.squad_dataset_builder import Builder as 
 from tensorflow_datasets.text.glue import Glue
 
 import bertjax as bj
-from tests.helpers import WORDS, lively_bert, read_examples, texts
+from tests.helpers import WORDS, command, finish, lively_bert, read_examples, texts
 
 ARTICLES = [f"_START_ARTICLE_\nTitle\n_START_PARAGRAPH_\nÉ {each}._NEWLINE_It ends." for each in WORDS]
 FORMATS = "tfrecord", "array_record", "parquet"
@@ -71,6 +71,13 @@ def test_each_record_is_a_document_and_damage_is_named(build, tmp_path, file_for
     shard.write_bytes(shard.read_bytes()[:200])
     with pytest.raises(bj.UsageError, match=shard.name):
         bj.prepare("tfds:articles", out=tmp_path / "damaged")
+
+
+def test_the_command_line_and_its_workers_read_a_dataset(build, tmp_path):
+    build(Articles)
+    finish(command("prepare", "tfds:articles:train+validation", "--workers", 2, "--out", tmp_path / "out"))
+    corpus = bj.Corpus(tmp_path / "out")
+    assert sorted(texts(corpus) + texts(corpus, corpus.valid)) == [f"é {each}. it ends." for each in WORDS]
 
 
 def test_a_missing_dataset_or_split_is_named(build, tmp_path):
