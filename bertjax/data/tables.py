@@ -14,7 +14,7 @@ from bertjax.data.delimited import read_delimited
 from bertjax.data.json_records import Placed, numbered, read_json_records, records_in
 from bertjax.data.labels import declared, named
 from bertjax.data.source import MAX_LINE, Source
-from bertjax.data.sources import find_sources
+from bertjax.data.sources import find_sources, is_name
 from bertjax.errors import UsageError, require
 from bertjax.settings import TextSettings
 
@@ -48,7 +48,7 @@ def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterat
     # Among labelled data a string can only be a file's name.
     names = (str, os.PathLike) if expected.labelled else os.PathLike
     several = isinstance(data, list | tuple) and data and all(isinstance(each, names) for each in data)
-    if several or isinstance(data, str | os.PathLike):
+    if several or is_name(data):
         found = find_sources(data if several else [data], settings.encoding)
         for corpus in found.corpora:
             raise UsageError(f"{corpus} is a prepared corpus, which is only for pretraining.")
