@@ -24,7 +24,7 @@ Sources = PathLike | Iterable[Any]
 """A name, a list of names, or texts or records in Python."""
 
 # Read as plain text, these would give a corpus of markup or noise.
-_UNREAD = re.compile(r"\.(html?|xml|rtf|pdf|docx?|odt|epub|xlsx?|ods|t?ar|tgz|zip|7z|pkl|pickle|npy|arrow)")
+_UNREAD = re.compile(r"\.(html?|xml|rtf|pdf|docx?|odt|epub|xlsx?|ods|[rt]ar|tgz|zip|7z|pkl|pickle|npy|arrow)")
 _STRAY = re.compile(
     r".*\.(a?png|jpe?g|gif|svg|webp|bmp|tiff?|ico|heic|avif|mp[34]|m4a|wav|flac|ogg|mov|avi|mkv|webm)"
     r"|.*\.([ot]tf|woff2?|pyc|lock|bak)"

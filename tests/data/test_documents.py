@@ -224,6 +224,10 @@ def test_each_record_is_a_document_in_any_table(read, tmp_path):
     assert read(lines, "a.jsonl", documents="block") == expected
 
 
+def test_a_file_named_for_its_language_is_text(read):
+    assert read(LAYOUT, "train.ar") == read(LAYOUT)
+
+
 def test_japanese_sentences_are_split(read):
     (sentences,) = read("ねこがいる。「いぬだ。」といった。ほんとう？")
     assert sentences == ["ねこがいる 。", "「 いぬだ 。 」 といった 。", "ほんとう ？"]
