@@ -3,18 +3,22 @@
 import gc
 import json as json_module
 import os
+import re
 import sys
 import threading
+import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
 
 import tyro
 
 import bertjax as bj
 from bertjax.config import TaskName
-from bertjax.errors import UsageError
+from bertjax.errors import UsageError, require
 from bertjax.settings import (
+    AblateSettings,
     EmbedSettings,
     EvaluateSettings,
     FinetuneSettings,
@@ -55,19 +59,25 @@ def _paths(names: Sequence[str]) -> list[Any]:
     return [as_path(each) for each in names]
 
 
-def _train(workflow: Callable[[], Any], json: bool) -> None:
+def _show_summary(model: Any, json: bool) -> None:
+    _show(model.summary, json)
+
+
+def _train(
+    workflow: Callable[[], Any], json: bool, show: Callable[[Any, bool], None] = _show_summary
+) -> None:
     from bertjax import hosts
 
     # The libraries that connect hosts greet on stdout, which is for the result alone.
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
-        summary = workflow().summary
+        result = workflow()
     finally:
         os.dup2(stdout, 1)
         os.close(stdout)
     if hosts.is_first():
-        _show(summary, json)
+        show(result, json)
 
 
 def prepare(
@@ -234,6 +244,78 @@ def export(model: Model, /, *, out: str, json: Json = False) -> None:
         _show({"out": out, "parameters": bert.parameters}, json)
 
 
+def _tasks(given: list[list[str]]) -> dict[str, dict[str, Any]]:
+    tasks: dict[str, dict[str, Any]] = {}
+    for words in given:
+        stated = dict(each.split("=", 1) for each in words if re.match(r"[a-z_-]+=", each))
+        name, *files = [each for each in words if not re.match(r"[a-z_-]+=", each)] or [""]
+        require(len(files) in (1, 2), "--task takes a name, a training file and perhaps a dev file.")
+        require(
+            name not in tasks, f"there are two tasks named {name}. Rename one, and add task={name} to it."
+        )
+        tasks[name] = dict(zip(("train", "dev"), files, strict=False))
+        for setting, text in stated.items():
+            try:
+                value = tomllib.loads(f"value = {text}")["value"]
+            except ValueError:
+                value = text
+            tasks[name][setting.replace("-", "_")] = value
+    return tasks
+
+
+def _show_results(results: Any, json: bool) -> None:
+    summary = {"arms": results.arms, "target_loss": results.target_loss, "best": results.best}
+    print(json_module.dumps(summary) if json else results)
+
+
+def ablate(
+    study: Annotated[str, tyro.conf.arg(metavar="STUDY")],
+    corpus: Annotated[list[str], tyro.conf.arg(metavar="CORPUS")],
+    /,
+    *,
+    out: str,
+    task: Annotated[
+        tuple[list[str], ...],
+        tyro.conf.UseAppendAction,
+        tyro.conf.arg(metavar="TASK TRAIN [DEV] [NAME=VALUE...]"),
+    ] = (),
+    init: str | None = None,
+    settings: Annotated[AblateSettings, _FLAT],
+    json: Json = False,
+) -> None:
+    """Compare settings over paired seeds. The same command again resumes the study.
+
+    Args:
+        study: activations, objectives, masking, sizes, finetuning, or a TOML file with a table for each arm.
+        corpus: As for pretrain. For the finetuning study, a model.
+        out: The study's folder.
+        task: Also fine-tune each run, as in --task sst2 train.tsv dev.tsv epochs=1. It may be repeated.
+        init: Start each run from this model's weights.
+    """
+    require(study != "finetuning" or len(corpus) == 1, "the finetuning study takes one model.")
+    data = corpus[0] if study == "finetuning" else _paths(corpus)
+    work = partial(bj.ablate, study, data, out=out, tasks=_tasks(list(task)), init=init, **asdict(settings))
+    _train(work, json, _show_results)
+
+
+def report(
+    runs: Annotated[list[str], tyro.conf.arg(metavar="RUN...")],
+    /,
+    *,
+    out: str,
+    target_loss: float | None = None,
+    json: Json = False,
+) -> None:
+    """Write one HTML page about runs or a study, finished or not.
+
+    Args:
+        runs: Runs, of which the first is the baseline, or one study.
+        out: The page to write.
+        target_loss: Count the steps to this held-out loss.
+    """
+    _show_results(bj.report(runs, out=out, target_loss=target_loss), json)
+
+
 def _leave_soon(status: int) -> None:
     """On its way out, JAX waits minutes for the other hosts. They may be waiting for this one to compute."""
     if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
@@ -249,7 +331,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     # By default Python walks all of JAX's objects again and again while examples are read.
     gc.set_threshold(100_000)
-    commands = prepare, pretrain, plan, finetune, evaluate, predict, embed, fill_mask, export
+    commands = prepare, pretrain, plan, finetune, evaluate, predict, embed, fill_mask, export, ablate, report
     try:
         tyro.extras.subcommand_cli_from_dict(
             {each.__name__.replace("_", "-"): each for each in commands},

@@ -199,6 +199,7 @@ class Cadence(Settings):
     keep: int
     """Checkpoints."""
     profile: bool
+    diagnostics: bool
 
 
 @dataclass(frozen=True)

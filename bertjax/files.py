@@ -65,7 +65,7 @@ def read_manifest(path: Path, version: int) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    replace_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 def _taken(path: Path) -> str:
@@ -87,6 +87,13 @@ def _publish(draft: Path, path: Path) -> None:
         draft.replace(path)
     else:
         draft.copy(path, overwrite=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """For bertjax's own files. A reader finds the old one or the new, never a part."""
+    with _drafts_for(path.parent) as drafts:
+        (drafts / path.name).write_bytes(text.encode(errors="backslashreplace"))
+        _publish(drafts / path.name, path)
 
 
 def _half_moved(folder: Path) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from bertjax.config import Cadence, HeadStart, ModelConfig, Objective, OptimizerConfig, RowConfig, TaskConfig
 from bertjax.errors import require
-from bertjax.settings import FinetuneSettings, PretrainSettings
+from bertjax.settings import FinetuneSettings, PretrainSettings, TrainSettings
 
 SIZES = {  # layers, width
     "tiny": (2, 128),
@@ -178,9 +178,14 @@ def finetune_optimizer(settings: FinetuneSettings, model: ModelConfig, steps: in
 
 
 def finetune_cadence(settings: FinetuneSettings, steps_per_epoch: int) -> Cadence:
-    log_every = settings.log_every or _log_every(steps_per_epoch * settings.epochs)
     return Cadence(
-        log_every, steps_per_epoch, settings.save_every, settings.save_minutes, 2, settings.profile
+        log_every=settings.log_every or _log_every(steps_per_epoch * settings.epochs),
+        eval_every=steps_per_epoch,
+        save_every=settings.save_every,
+        save_minutes=settings.save_minutes,
+        keep=2,
+        profile=settings.profile,
+        diagnostics=settings.diagnostics,
     )
 
 
@@ -193,6 +198,14 @@ def make_cadence(settings: PretrainSettings) -> Cadence:
         save_minutes=settings.save_minutes,
         keep=settings.keep,
         profile=settings.profile,
+        diagnostics=settings.diagnostics,
+    )
+
+
+def own_cadence(settings: TrainSettings) -> Cadence:
+    steps, every = settings.steps, settings.eval_every or max(settings.steps // 10, 1)
+    return make_cadence(
+        PretrainSettings(steps=steps, eval_every=every, save_every=steps, diagnostics=settings.diagnostics)
     )
 
 

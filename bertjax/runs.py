@@ -41,7 +41,11 @@ _DATA = {
     "train": "other --train data",
     "dev": "other dev data",
     "start": "another MODEL",
+    "activation_values": "another function under the activation's name",
+    "first_loss": "another model or loss",
 }
+_SAMPLED = {"activation_values": 1e-3, "first_loss": 2e-5}
+"""Numbers that stand for a function, and how far another machine's rounding may move them."""
 
 
 def is_run(folder: Path) -> bool:
@@ -49,17 +53,17 @@ def is_run(folder: Path) -> bool:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """For all hosts: a folder that is a run or can become one, and that no other command trains in."""
+def claimed(folder: Path, manifest: str = MANIFEST) -> Iterator[None]:
+    """For all hosts: a folder that has that file or is unused, and that no other command trains in."""
     with ExitStack() as claim:
-        hosts.on_first(lambda: claim.enter_context(_lock(folder)))
+        hosts.on_first(lambda: claim.enter_context(_lock(folder, manifest)))
         yield
 
 
 @contextmanager
-def _lock(folder: Path) -> Iterator[None]:
+def _lock(folder: Path, manifest: str) -> Iterator[None]:
     """The system's own lock, which ends with its process. A bucket has none."""
-    if not is_run(folder):
+    if not (folder / manifest).exists():
         require_unused(folder, _BESIDE)
     if not is_local(folder):
         yield
@@ -68,7 +72,7 @@ def _lock(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if not is_run(folder):
+            if not (folder / manifest).exists():
                 (folder / _LOCK).unlink(missing_ok=True)
 
 
@@ -99,42 +103,58 @@ def open_run(
     hosts.together(lambda: _require_same(folder, described))
 
 
+def open_own_run(folder: Path, described: dict[str, Any]) -> None:
+    """The same for a user's own model, which is known by its loss on the first examples."""
+    header = {"format_version": FORMAT_VERSION}
+    hosts.on_first(lambda: None if is_run(folder) else write_json(folder / MANIFEST, header | described))
+    hosts.together(lambda: _require_same(folder, described))
+
+
+def _kind(manifest: dict[str, Any]) -> str:
+    return "`train`" if "own_model" in manifest else "fine-tuning" if "task" in manifest else "pretraining"
+
+
 def _require_same(folder: Path, described: dict[str, Any]) -> None:
     require(is_run(folder), f"{folder} is not shared by all hosts. Use gs:// or a shared disk for --out.")
     manifest = _manifest(folder)
-    tuned = "task" in manifest
-    require(
-        tuned == ("task" in described),
-        f"{folder} holds a {'fine-tuning' if tuned else 'pretraining'} run. Choose another --out.",
-    )
-    before, now = _flat(manifest), _flat(described)
-    changes = [
-        _change(name, before.get(name), value) for name, value in now.items() if before.get(name) != value
-    ]
-    keep = (
-        f", with --init {folder} to keep its weights" if checkpoint.latest_step(folder) and not tuned else ""
-    )
-    require(not changes, f"{folder} was started with {'; '.join(changes)}. Use another --out{keep}.")
+    kind, found = _kind(manifest), changes(manifest, described)
+    require(kind == _kind(described), f"{folder} holds a {kind} run. Choose another --out.")
+    reusable = kind == "pretraining" and checkpoint.latest_step(folder)
+    keep = f", with --init {folder} to keep its weights" if reusable else ""
+    require(not found, f"{folder} was started with {'; '.join(found)}. Use another --out{keep}.")
+
+
+def changes(before: dict[str, Any], now: dict[str, Any], both_ways: bool = False) -> list[str]:
+    """In words, those of `now`'s settings that were otherwise. With `both_ways`, also those that it lacks."""
+    before, now = flat(before), flat(now)
+    pairs = {name: (before.get(name), now.get(name)) for name in (before | now if both_ways else now)}
+    return [_change(name, *each) for name, each in pairs.items() if not _same(name, *each)]
+
+
+def _same(name: str, before: Any, now: Any) -> bool:
+    if name in _SAMPLED and np.shape(before) == np.shape(now):
+        return np.allclose(before, now, _SAMPLED[name], _SAMPLED[name])
+    return bool(before == now)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
     manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION)
-    name = manifest["model"]["activation"]
-    require(
-        np.allclose(sample_values(name), manifest["activation_values"], 1e-3, 1e-3),
-        f"{folder} was trained with another function than the one now registered as {name}.",
-    )
+    if name := manifest.get("model", {}).get("activation"):
+        require(
+            _same("activation_values", manifest["activation_values"], sample_values(name)),
+            f"{folder} was trained with another function than the one now registered as {name}.",
+        )
     return manifest
 
 
-def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flat(settings: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
-            flat |= _flat(value)
+            found |= flat(value)
         else:
-            flat[name] = list(value) if isinstance(value, tuple) else value  # As JSON gives it back.
-    return flat
+            found[name] = list(value) if isinstance(value, tuple) else value  # As JSON gives it back.
+    return found
 
 
 def _change(name: str, before: Any, now: Any) -> str:
@@ -148,12 +168,13 @@ def _change(name: str, before: Any, now: Any) -> str:
 def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
     """The network at the best checkpoint or else the latest, its tokenizer and task, and its row length."""
     manifest = _manifest(folder)
+    require("model" in manifest, f"{folder} holds your own model. The same `train` call returns it.")
     tokenizer = Tokenizer.load(folder)
     require(
         tokenizer.fingerprint == manifest["tokenizer"], f"the tokenizer in {folder} is not the run's own."
     )
     step, steps = checkpoint.latest_step(folder), manifest["optimizer"]["steps"]
-    require(step, f"{folder} has no checkpoint yet.")
+    require(step, f"{folder} has no checkpoint: it has not saved one yet, or its study kept a better run.")
     unfinished = step < steps
     task = TaskConfig(**manifest["task"]) if "task" in manifest else None
     network = abstract_network(ModelConfig(**manifest["model"]), manifest["head_names"])

@@ -99,6 +99,8 @@ class RunSettings(Settings):
     """Steps between lines of metrics. Default: a hundredth of the run, between 10 and 100."""
     profile: bool = False
     """Write a JAX trace of five steps to RUN/tensorboard."""
+    diagnostics: bool = False
+    """With each held-out score, record how active each layer's units are, and their gradient."""
 
     def _check(self) -> None:
         super()._check()
@@ -227,6 +229,39 @@ class PlanSettings(PretrainSettings):
         super()._check()
         self._within("price", 0)
         self._within("utilisation", 0.001, 1)
+
+
+@dataclass(frozen=True)
+class AblateSettings(PretrainSettings):
+    seeds: int | None = None
+    """Runs of each arm, from --seed on. Default: 3, or 1 for the finetuning study."""
+    target_loss: float | None = None
+    """Count the steps to this held-out loss. Default: the baseline's, half way through its run."""
+
+    def _check(self) -> None:
+        super()._check()
+        self._within("seeds", 1, 1000)
+
+
+@dataclass(frozen=True)
+class TrainSettings(Settings):
+    """For a user's own model. The optimizer is AdamW, as in pretraining."""
+
+    steps: int = 1000
+    batch_size: int = 256
+    lr: float = 1e-3
+    seed: int = 0
+    """Decides the data's order."""
+    warmup_steps: int | None = None
+    """Default: a tenth of the run."""
+    weight_decay: float = OptimizerConfig.weight_decay
+    eval_every: int | None = None
+    """Default: a tenth of the run."""
+    diagnostics: bool = False
+
+    def _check(self) -> None:
+        self._within("steps batch_size eval_every", 1)
+        self._within("seed", 0, 2**32 - 1)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What counting alone says about a corpus's tokens."""
 
+from functools import cached_property
+
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -7,6 +9,24 @@ from bertjax.data.corpus import Split
 
 _RUNS, _RUN = 2**13, 2**10
 _MOST_COMPONENTS = 256
+
+
+class Statistics:
+    """Of a sample of the split, which is read only when one is asked for."""
+
+    def __init__(self, split: Split, vocab_size: int) -> None:
+        self._split, self._vocab_size = split, vocab_size
+
+    @cached_property
+    def _text(self) -> np.ndarray:
+        return sample_text(self._split)
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        return token_counts(self._text, self._vocab_size)
+
+    def word_vectors(self, width: int, rng: np.random.Generator) -> np.ndarray:
+        return word_vectors(self._text, self._vocab_size, width, rng)
 
 
 def sample_text(split: Split) -> Int[np.ndarray, " tokens"]:

@@ -14,7 +14,7 @@ from bertjax.model.activations import Activation, get_activation
 from bertjax.model.attention import Attention
 from bertjax.model.dropout import Noise, dropout, site
 from bertjax.model.kernels import Kernel
-from bertjax.model.layers import Dense, LayerNorm, all_columns, gather, initial_matrix
+from bertjax.model.layers import Dense, LayerNorm, all_columns, by_name, gather, initial_matrix
 
 
 class Embeddings(nnx.Module):
@@ -47,7 +47,7 @@ class Layer(nnx.Module):
         self.up = Dense(config.width, config.ffn_width, dtype, rngs)
         self.down = Dense(config.ffn_width, config.width, dtype, rngs)
         self.output_norm = LayerNorm(config.width, config.norm_epsilon)
-        self.activation = activation
+        self.activation, self.units = activation, config.ffn_width
         self.rate = config.dropout
 
     def __call__(
@@ -92,11 +92,12 @@ class Encoder(nnx.Module):
         self.remat = remat
         self.scan = scan
         self.activation = activation or get_activation(config.activation)
-        self.embeddings = Embeddings(config, rngs)
+        part = by_name(rngs)
+        self.embeddings = Embeddings(config, part("embeddings"))
         self.layers = nnx.List(
-            Layer(config, self.activation, dtype, kernel, rngs) for _ in range(config.layers)
+            Layer(config, self.activation, dtype, kernel, part(str(n))) for n in range(config.layers)
         )
-        self.pooler = Dense(config.width, config.width, dtype, rngs) if config.pooler else None
+        self.pooler = Dense(config.width, config.width, dtype, part("pooler")) if config.pooler else None
 
     def __call__(
         self, inputs: Inputs, columns: Int[Array, "rows slots"] | None = None, noise: Noise | None = None

@@ -16,7 +16,7 @@ from bertjax.config import ModelConfig
 from bertjax.model.bilstm import BiLSTM
 from bertjax.model.dropout import Noise, dropout, site
 from bertjax.model.encoder import Encoder
-from bertjax.model.layers import Dense, LayerNorm, gather, initial_vector, last_columns
+from bertjax.model.layers import Dense, LayerNorm, by_name, gather, initial_vector, last_columns
 from bertjax.model.matmul import matmul
 from bertjax.weights import Weights, weights_of
 
@@ -106,12 +106,15 @@ class Network(nnx.Module):
     ) -> None:
         """`options` are the encoder's."""
         self.encoder = Encoder(config, rngs=rngs, **options)
+        part = by_name(rngs)
         width = config.width * max(len(config.features), 1)
-        self.bilstm = BiLSTM(width, config.width, self.encoder.dtype, rngs) if config.bilstm else None
+        self.bilstm = (
+            BiLSTM(width, config.width, self.encoder.dtype, part("bilstm")) if config.bilstm else None
+        )
         width = 2 * self.bilstm.half if self.bilstm else width
         # An LSTM's outputs start out small, and a head on them would take hundreds of steps to move.
         self.bilstm_norm = LayerNorm(width, 1e-6) if config.bilstm else None
-        self.heads = nnx.Dict({name: HEADS[name](self.encoder, width, rngs) for name in heads})
+        self.heads = nnx.Dict({name: HEADS[name](self.encoder, width, part(name)) for name in heads})
 
     def __call__(
         self, inputs: Inputs, columns: Mapping[str, Int[ArrayLike, "rows _"]], noise: Noise | None = None

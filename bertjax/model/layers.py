@@ -1,6 +1,8 @@
 """The small parts that the encoder and the heads share."""
 
 import math
+import zlib
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -28,6 +30,12 @@ def _truncated_normal(key: Array, shape: tuple[int, int], deviation: float) -> A
     return (deviation * math.sqrt(2) * jax.lax.erf_inv(math.erf(math.sqrt(2)) * signed_uniform)).reshape(
         shape
     )
+
+
+def by_name(rngs: nnx.Rngs) -> Callable[[str], nnx.Rngs]:
+    """A generator for each part, so that it starts alike in models whose other parts differ."""
+    key = rngs.params()
+    return lambda name: nnx.Rngs(jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode()))))
 
 
 def initial_vector(size: int, value: float) -> nnx.Param:

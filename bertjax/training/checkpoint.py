@@ -45,6 +45,10 @@ def latest_step(run: Path) -> int:
     return max(_steps(run), default=0)
 
 
+def discard(run: Path) -> None:
+    _checkpoints(run).rmtree()
+
+
 def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__

@@ -15,11 +15,12 @@ from jax.typing import DTypeLike
 from bertjax import hosts
 from bertjax.config import Cadence, OptimizerConfig
 from bertjax.messages import log
+from bertjax.reuse import reused
 from bertjax.training import checkpoint, signals
 from bertjax.training.checkpoint import Best, Parts, Scores
 from bertjax.training.interval import Interval
 from bertjax.training.loop import Diverged, Step, Trainer, require_finite
-from bertjax.training.metrics import Record, metrics_log, read_records
+from bertjax.training.metrics import Record, metrics_log, read_records, save_result
 from bertjax.training.optimizer import learning_rate, make_optimizer
 from bertjax.training.profiling import profiled
 from bertjax.training.progress import Display
@@ -53,12 +54,17 @@ class Run:
     used: UsedRows | None = None
     dtype: DTypeLike = jnp.float32
     """Of the optimizer's matrix products."""
+    scored_on: str = ""
+    """Names the held-out data, so that a report compares only like scores."""
 
     def fit(self, initial_weights: Callable[[], Weights]) -> tuple[Weights, Record]:
         """The resulting weights, whole on each host, with their step and scores and the run's speed."""
         first, last = self.stages[0].trainer, self.config.steps
         layout, shapes = first.layout, weights_of(first.program.network)
-        optimizer = make_optimizer(self.config, self.dtype, layout.share_out)
+        optimizer = reused(
+            (self.config, self.dtype, layout),
+            lambda: make_optimizer(self.config, self.dtype, layout.share_out),
+        )
         narrow = self.used.narrow if self.used else dict
 
         def like(step: int) -> Parts:
@@ -86,7 +92,9 @@ class Run:
         totals = hosts.on_first(lambda: (read_records(self.folder) or [{}])[-1])
         speed = totals["tokens"] / totals["seconds"] if totals else None
         scores = scores or self.stages[-1].score(weights, True)
-        return layout.collect(weights), {"step": step, "tokens_per_second": speed} | scores
+        result = {"step": step, "tokens_per_second": speed} | scores
+        hosts.on_first(lambda: save_result(self.folder, result | {"scored_on": self.scored_on}))
+        return layout.collect(weights), result
 
     def _steps(self, state: State, optimizer: Any, done: int) -> Generator[Step, None, None]:
         for stage in self.stages:
@@ -105,12 +113,12 @@ class Run:
             signals.deferred() as caught,
             checkpoint.saving(self.folder, cadence.keep) as saver,
             metrics_log(self.folder, done) as metrics,
-            closing(Display(done, last)) as display,
+            closing(Display(done, last, metrics.earlier)) as display,
             closing(steps),
         ):
             if cadence.profile and hosts.is_first():
                 steps = profiled(steps, range(done, last), metrics.board)
-            interval, timer = Interval(metrics.resumed_from, self.loss_limit), _Timer(cadence.save_minutes)
+            interval, timer = Interval(metrics.earlier, self.loss_limit), _Timer(cadence.save_minutes)
             for step in steps:
                 stage = next(each for each in self.stages if step.number - 1 in each.steps)
                 state, final, border = step.state, step.number == last, step.number == stage.steps.stop
@@ -130,6 +138,8 @@ class Run:
                 if scored or saved:
                     state = self._whole(step, stage)
                 scores = self._score(stage, state.weights, step.number) if scored else {}
+                if scored and cadence.diagnostics:
+                    record["activations"] = stage.trainer.diagnose(step.state.weights, stage.steps)
                 metrics.write(record | {"lr": float(schedule(step.number - 1))} | scores, at_once=saved)
                 if scores and (name := self.ranked_by) and (not best or scores[name] >= best.scores[name]):
                     best = Best(step.number, scores)

@@ -17,7 +17,8 @@ def _loss(scalars: Record) -> float:
 class Interval:
     """Its clock leaves out compiling, scoring and saving."""
 
-    def __init__(self, last: Record, loss_limit: float) -> None:
+    def __init__(self, earlier: list[Record], loss_limit: float) -> None:
+        last = earlier[-1] if earlier else {}
         self._tokens: int = last.get("tokens", 0)
         self._seconds: float = last.get("seconds", 0.0)
         self._loss_limit = loss_limit

@@ -2,11 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -19,12 +19,15 @@ from bertjax import hosts, runtime
 from bertjax.batch import Batch
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
+from bertjax.reuse import reused
+from bertjax.training.diagnostics import Diagnostics
 from bertjax.training.sharding import Layout
 from bertjax.training.step import Program, Scalars, State
 from bertjax.training.task import Task
 from bertjax.weights import Weights
 
 _STEPS_AHEAD = 2
+_DIAGNOSED_STEPS = 2
 
 
 class Diverged(UsageError):
@@ -33,6 +36,7 @@ class Diverged(UsageError):
             f"training diverged at step {step}: {sign}. Earlier checkpoints are intact. "
             "Start again in another --out, with a lower --lr or a longer warm-up."
         )
+        self.step = step
 
 
 class Step(NamedTuple):
@@ -48,11 +52,14 @@ class Step(NamedTuple):
 class Trainer:
     """Trains and scores `network`, which may be abstract, on a task."""
 
-    def __init__(self, network: nnx.Module, task: Task, layout: Layout, passes: int = 1) -> None:
+    def __init__(
+        self, network: nnx.Module, task: Task, layout: Layout, passes: int = 1, kind: Hashable = None
+    ) -> None:
+        """In a study, trainers of one `kind` have one network and loss, and share what they compile."""
         self.task = task
         self.layout = layout
-        self.program = Program(network, task.measure, layout, passes)
-        self._score = jax.jit(self.program.score)
+        self.program = reused((Program, kind or self), lambda: Program(network, task.measure, layout, passes))
+        self._score = reused((self.program, "score"), lambda: jax.jit(self.program.score))
 
     def start(self, weights: Weights, optimizer: optax.GradientTransformation) -> State:
         """The state before the first step. Training will use up `weights`."""
@@ -63,16 +70,16 @@ class Trainer:
     def steps(
         self, state: State, optimizer: optax.GradientTransformation, seed: int, steps: range
     ) -> Iterator[Step]:
-        def load(step: int) -> Batch:
-            return self.layout.shard(self.task.rows, partial(self.task.batch, step))
-
         compiled = None
         running: deque[tuple[int, Scalars]] = deque()
         with ExitStack() as memory:
-            for step, batch in zip(steps, prefetched(load, steps), strict=True):
+            for step, batch in zip(steps, prefetched(self._batch, steps), strict=True):
                 started = time.perf_counter()
                 if compiled is None:
-                    compiled = self._compile(optimizer, state, batch)
+                    shapes = tuple(each.shape for each in jax.tree.leaves((state, batch)))
+                    self.program, compiled = reused(
+                        (self.program, optimizer, shapes), partial(self._compile, optimizer, state, batch)
+                    )
                     # Only now, so that the compiler's memory is not kept too.
                     memory.enter_context(runtime.reusing_memory())
                 compile_seconds = time.perf_counter() - started
@@ -85,7 +92,12 @@ class Trainer:
         for each in running:
             require_finite(*each)
 
-    def _compile(self, optimizer: optax.GradientTransformation, state: State, batch: Batch) -> Any:
+    def _batch(self, step: int) -> Batch:
+        return self.layout.shard(self.task.rows, partial(self.task.batch, step))
+
+    def _compile(
+        self, optimizer: optax.GradientTransformation, state: State, batch: Batch
+    ) -> tuple[Program, Any]:
         """The passes come from an estimate. If the compiled step does not fit, they double."""
         memory, most = runtime.hardware().memory, -(-self.task.rows // self.layout.mesh.size)
         while True:
@@ -97,7 +109,7 @@ class Trainer:
                     raise
                 fits = False
             if all(hosts.exchange(fits)):
-                return compiled
+                return self.program, compiled
             require(
                 self.program.passes < most,
                 f"not even one row at a time fits in a device's {memory / 1e9:,.1f} GB. "
@@ -105,6 +117,14 @@ class Trainer:
             )
             self.program = replace(self.program, passes=min(2 * self.program.passes, most))
             log.info("The step does not fit in memory. Trying %d passes.", self.program.passes)
+
+    @cached_property
+    def _diagnostics(self) -> Diagnostics:
+        return reused((self.program, Diagnostics), lambda: Diagnostics(self.program))
+
+    def diagnose(self, weights: Weights, steps: range) -> dict[str, Any]:
+        """The activations on the batches of the first few of `steps`."""
+        return self._diagnostics(weights, [self._batch(each) for each in steps[:_DIAGNOSED_STEPS]])
 
     def score(self, weights: Weights, rows: int, build: Callable[[np.ndarray], Batch]) -> dict[str, float]:
         """The mean of each metric over the targets of the rows that `build` makes from their numbers."""

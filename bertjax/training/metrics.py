@@ -12,9 +12,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from bertjax import hosts
-from bertjax.files import is_local
+from bertjax.files import is_local, read_json, write_json
 
-FILE = "metrics.jsonl"
+FILE, _RESULT = "metrics.jsonl", "result.json"
 Record = dict[str, Any]
 _SECONDS_BETWEEN_UPLOADS = 60
 
@@ -27,10 +27,28 @@ def read_records(folder: Path) -> list[Record]:
     return records
 
 
+def save_result(run: Path, result: Record) -> None:
+    if not (run / _RESULT).exists():
+        write_json(run / _RESULT, result)
+
+
+def read_result(run: Path) -> Record | None:
+    """The step and scores that a run ended with. None until it has."""
+    return read_json(run / _RESULT) if (run / _RESULT).exists() else None
+
+
+def _numbers(record: Record, prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{name}/")
+        elif not isinstance(value, list):
+            yield prefix + name, value
+
+
 class MetricsLog:
     def __init__(self, folder: Path, kept: list[Record], step: int, bucket: Path | None) -> None:
         """Writes in the local `folder`. Its files are copied to `bucket`, which cannot be appended to."""
-        self.resumed_from: Record = kept[-1] if kept else {}
+        self.earlier = kept
         self.board = folder / "tensorboard"
         self._folder, self._bucket = folder, bucket
         self._uploaded: dict[Path, int] = {}
@@ -48,7 +66,7 @@ class MetricsLog:
     def write(self, record: Record, at_once: bool) -> None:
         self._lines.write(json.dumps(record) + "\n")
         self._lines.flush()
-        values = [{"tag": name, "simple_value": value} for name, value in record.items() if name != "step"]
+        values = [{"tag": name, "simple_value": value} for name, value in _numbers(record) if name != "step"]
         self._write_event(step=record["step"], summary={"value": values})
         if self._bucket and (at_once or time.monotonic() > self._next_upload):
             self._upload(self._bucket)

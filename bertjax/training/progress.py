@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar in a terminal, plain lines anywhere else."""
+"""Progress: a bar in a terminal, a plot in a notebook, plain lines anywhere else."""
 
 import logging
 import sys
@@ -8,13 +8,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from bertjax.messages import log
+from bertjax.reuse import reused
+from bertjax.training.live_plot import LivePlot, in_notebook
 from bertjax.training.metrics import Record
 
 
 class Display:
-    def __init__(self, step: int, steps: int) -> None:
-        self._steps = steps
-        self._animated = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    def __init__(self, step: int, steps: int, earlier: list[Record]) -> None:
+        self._steps, shown = steps, log.isEnabledFor(logging.INFO)
+        self._plot = reused(LivePlot, LivePlot) if shown and in_notebook() else None
+        self._records = list(earlier)
+        self._animated = shown and sys.stderr.isatty() and not self._plot
         columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
         console = Console(stderr=True, force_jupyter=False)
         self._bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False)
@@ -32,7 +36,10 @@ class Display:
             f"loss {record['train_loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s{mfu}  {left} left"
         )
         self._bar.update(self._task, description=text)
-        if not self._animated:
+        if self._plot:
+            self._records.append(record)
+            self._plot.draw(self._records, self._steps, text)
+        elif not self._animated:
             log.info("step %d/%d  %s", record["step"], self._steps, text)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from bertjax.batch import Batch
+from bertjax.batch import Batch, Inputs
 from bertjax.training.sharding import Layout
 from bertjax.training.task import Measures, Randomness
 from bertjax.weights import Weights, with_weights
@@ -58,7 +58,7 @@ class Program:
             return jax.grad(loss, has_aux=True)(*arguments)[::-1]
 
         counts = {head: jnp.maximum(jnp.sum(each.weights), 1) for head, each in batch.targets.items()}
-        rows = batch, jnp.arange(jnp.shape(batch.inputs.token_ids)[0])
+        rows = batch, jnp.arange(len(jax.tree.leaves(batch)[0]))
         return self.layout.sum_over_devices(
             self._in_passes(one_pass), weights, rows, counts, seed, step, gradients=True
         )
@@ -69,7 +69,13 @@ class Program:
         losses, gradients = self.gradients(state.weights, batch, seed, step)
         updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.weights)
         weights: Any = optax.apply_updates(state.weights, updates)
-        tokens = jnp.count_nonzero(batch.inputs.sequence_ids)
+        # For a user's own kind of input, each target counts as a token.
+        real = (
+            batch.inputs.sequence_ids
+            if isinstance(batch.inputs, Inputs)
+            else next(iter(batch.targets.values())).weights
+        )
+        tokens = jnp.count_nonzero(real)
         scalars = losses | {"gradient_norm": optax.tree.norm(gradients), "tokens": tokens}
         return State(weights, optimizer_state), scalars
 

@@ -1,5 +1,6 @@
 """Putting a training step on the devices at hand."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from bertjax.messages import log
 from bertjax.model.attention import kernel_fault
 from bertjax.model.heads import abstract_network
 from bertjax.model.kernels import KERNELS
+from bertjax.reuse import reused
 from bertjax.settings import RunSettings
 from bertjax.training.loop import Trainer
 from bertjax.training.sharding import Layout
@@ -21,7 +23,8 @@ def arrange(work: cost.Work, settings: RunSettings) -> cost.Execution:
     hardware = replace(hardware, memory=min(hosts.exchange(hardware.memory)))
     way = cost.choose(work, hardware, settings)
     if way.fused:
-        faults = hosts.exchange(kernel_fault(KERNELS[hardware.platform], work.model, work.length))
+        case = KERNELS[hardware.platform], work.model, work.length
+        faults = hosts.exchange(reused(case, lambda: kernel_fault(*case)))
         if any(faults):
             log.warning("fused attention fails here (%s), so plain is used.", next(filter(None, faults)))
             way = cost.choose(work, hardware, replace(settings, attention="plain"))
@@ -44,7 +47,9 @@ def network_options(way: cost.Execution) -> dict[str, Any]:
     }
 
 
-def trainer_for(way: cost.Execution, task: Task, heads: tuple[str, ...], **options: Any) -> Trainer:
-    """`options` are the encoder's."""
+def trainer_for(
+    way: cost.Execution, task: Task, heads: tuple[str, ...], losses: Hashable = None, **options: Any
+) -> Trainer:
+    """`losses` is whatever `task.measure` depends on. `options` are the encoder's."""
     network = abstract_network(way.work.model, heads, **network_options(way), **options)
-    return Trainer(network, task, Layout.of_all_hosts(way.fsdp), way.passes)
+    return Trainer(network, task, Layout.of_all_hosts(way.fsdp), way.passes, (way, heads, losses))

@@ -18,10 +18,12 @@ from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.heads import abstract_network
 from bertjax.presets import FinetuneRecipe, finetune_cadence, finetune_model, finetune_optimizer
+from bertjax.reuse import reused
 from bertjax.settings import FinetuneSettings
 from bertjax.tasks.base import LabelledTask
 from bertjax.tasks.catalog import TASKS, task_for
 from bertjax.tasks.finetuning import Finetuning
+from bertjax.tokenizer import Tokenizer
 from bertjax.training.fit import Run, Stage
 from bertjax.training.sparse import UsedRows
 from bertjax.weights import weights_of, with_weights
@@ -40,12 +42,13 @@ def finetune(
     tenth of `train` is held out. `settings` are the fields of `FinetuneSettings`.
     """
     chosen, folder = FinetuneSettings.given(settings), as_path(out)
-    require(task in list(TASKS), f"task must be one of {', '.join(TASKS)}, not {task!r}.")
+    _require_known(task)
     runtime.set_up()
     hosts.connect(chosen)
     with runs.claimed(folder):
         start = hosts.together(lambda: load(model))
-        examples = hosts.together(lambda: _examples(_unlearnt(task, start, chosen), train, dev, chosen))
+        job = unlearnt(task, start.tokenizer, start.config, chosen)
+        examples = hosts.together(lambda: read_examples(job, train, dev, chosen))
         return _train(start, *examples, chosen, folder)
 
 
@@ -63,13 +66,13 @@ def _train(
     job.check(training + held)
     shape = replace(shape, outputs=job.outputs)
 
-    units = _units(job, start, training)
+    data = {"train": fingerprint(training), "dev": fingerprint(held)}
+    units = reused((job, data["train"]), lambda: _units(job, start, training))
     epochs = Epochs(units, chosen.batch_size, chosen.epochs, chosen.seed, shape.width)
     optimizer = finetune_optimizer(chosen, shape, epochs.per_epoch * chosen.epochs)
     rows, length, slots = epochs.shape
     way = arrange(cost.Work(shape, rows, length, predicted=0, read=slots), chosen)
     recipe = FinetuneRecipe(shape, job.config, optimizer, chosen.batch_size, chosen.epochs, chosen.seed)
-    data = {"train": fingerprint(training), "dev": fingerprint(held)}
     runs.open_run(folder, recipe, (job.head,), start.tokenizer, start=weights_fingerprint(start), **data)
 
     activation = start.network.encoder.activation
@@ -80,9 +83,9 @@ def _train(
         name: each for name, each in weights_of(start.network).items() if kept or name.startswith("encoder.")
     }
     # In float32, like `evaluate` and `predict`, so that all three agree.
-    predictor = inference.Predictor(network, job, "float32", None)
+    predictor = reused((shape, job), lambda: inference.Predictor(network, job, "float32", None))
     batches = Finetuning(job, units, epochs)
-    trainer = trainer_for(way, batches, (job.head,), activation=activation)
+    trainer = trainer_for(way, batches, (job.head,), job, activation=activation)
     stage = Stage(
         trainer,
         range(optimizer.steps),
@@ -91,7 +94,9 @@ def _train(
     )
     used = UsedRows(_TOKENS, known[_TOKENS], batches.tokens, optimizer)
     cadence = finetune_cadence(chosen, epochs.per_epoch)
-    run = Run(folder, [stage], optimizer, chosen.seed, cadence, ranked_by=job.metrics[0], used=used)
+    run = Run(
+        folder, [stage], optimizer, chosen.seed, cadence, job.metrics[0], used=used, scored_on=data["dev"]
+    )
     weights, result = run.fit(lambda: initial_weights(network, chosen.seed, known))
     best = result["step"] // epochs.per_epoch
     log.info("Kept epoch %d of %d, which has the best dev %s.", best, chosen.epochs, job.metrics[0])
@@ -110,21 +115,28 @@ def _announce(recipe: FinetuneRecipe) -> None:
         log.info("So few steps may teach it little. With little data, raise --epochs or lower --batch-size.")
 
 
-def _unlearnt(name: TaskName, start: Bert, chosen: FinetuneSettings) -> LabelledTask:
+def _require_known(task: str) -> None:
+    require(task in list(TASKS), f"task must be one of {', '.join(TASKS)}, not {task!r}.")
+
+
+def unlearnt(
+    name: TaskName, tokenizer: Tokenizer, model: ModelConfig, chosen: FinetuneSettings
+) -> LabelledTask:
     """The task as far as the settings decide it."""
+    _require_known(name)
     named = (chosen.text_column or "", chosen.pair_column) if chosen.pair_column else (chosen.text_column,)
     config = TaskConfig(
         name,
-        chosen.max_len or min(TASKS[name].max_len, start.config.max_positions),
+        chosen.max_len or min(TASKS[name].max_len, model.max_positions),
         chosen.stride,
         text_columns=tuple(each for each in named if each is not None),
         label_column=chosen.label_column,
         choice_columns=chosen.choice_columns,
     )
-    return task_for(config, start.tokenizer)
+    return task_for(config, tokenizer)
 
 
-def _examples(
+def read_examples(
     task: LabelledTask, train: Any, dev: Any, chosen: FinetuneSettings
 ) -> tuple[LabelledTask, list[Example], list[Example]]:
     """The task with its labels, and its training and dev examples."""

@@ -1,8 +1,7 @@
 """pretrain: a corpus to a run."""
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,14 @@ from bertjax.bert import Bert, load
 from bertjax.data.corpus import Corpus
 from bertjax.data.rows import Rows
 from bertjax.data.sources import Sources
-from bertjax.data.statistics import sample_text, token_counts, word_vectors
+from bertjax.data.statistics import Statistics
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.activations import activation_name
 from bertjax.model.head_start import with_head_start
 from bertjax.model.heads import Network, abstract_network
 from bertjax.presets import Phase, Recipe, held_out_sample, make_cadence, make_recipe
+from bertjax.reuse import reused
 from bertjax.settings import PlanSettings, PretrainSettings
 from bertjax.tasks.pretraining import SCORES, Pretraining, heads_for, held_out_rows, objective_of
 from bertjax.tasks.sampling import Sampler
@@ -45,41 +45,57 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
     hosts.connect(chosen)
     with runs.claimed(folder):
         start = None if init is None else hosts.together(lambda: load(init))
-        objective = chosen.objective or (objective_of(start.network) if start else "mlm+nsp")
-        recipe_for = partial(make_recipe, chosen, objective, start.config if start else None)
-        recipe_for()  # So that a mistake shows before any text is prepared.
+        recipe_for(chosen, start)  # So that a mistake shows before any text is prepared.
         text = open_corpus(corpus, folder, init, start.tokenizer if start else None, shared=True)
-        recipe = recipe_for(None if start else len(text.tokenizer), text.summary["tokens"])
+        recipe = recipe_for(chosen, start, text)
         ways = [arrange(work_of(recipe.model, each), chosen) for each in recipe.phases]
-        heads, origin = heads_for(objective), weights_fingerprint(start) if start else None
+        heads, origin = heads_for(recipe.rows.objective), weights_fingerprint(start) if start else None
         runs.open_run(folder, recipe, heads, text.tokenizer, corpus=text.fingerprint, init=origin)
 
         network = abstract_network(recipe.model, heads)
         announce(Bert(network, text.tokenizer), ways[0])
-        sample, size = cache(partial(sample_text, text.train)), recipe.candidates
-        sampler = Sampler(token_counts(sample(), recipe.model.vocab_size), size) if size else None
+        size, vocabulary = recipe.candidates, recipe.model.vocab_size
+        counts = reused((text.fingerprint, vocabulary), lambda: Statistics(text.train, vocabulary))
+        sampler = reused((counts, size), lambda: Sampler(counts.tokens, size)) if size else None
         stages = [_stage(*each, text, sampler, chosen) for each in zip(recipe.phases, ways, strict=True)]
         _announce(recipe, ways, checkpoint.latest_step(folder) if hosts.is_first() else 0)
         # Guessing gives a loss of ln(vocabulary).
-        limit = 5 * math.log(recipe.model.vocab_size)
+        limit = 5 * math.log(vocabulary)
         cadence, dtype = make_cadence(chosen), network_options(ways[0])["dtype"]
-        run = Run(folder, stages, recipe.optimizer, chosen.seed, cadence, loss_limit=limit, dtype=dtype)
-        weights, result = run.fit(partial(_first_weights, network, recipe, sample, start))
+        options = {
+            "loss_limit": limit,
+            "dtype": dtype,
+            "scored_on": _scored_on(text, recipe.phases[-1], chosen),
+        }
+        run = Run(folder, stages, recipe.optimizer, chosen.seed, cadence, **options)
+        weights, result = run.fit(partial(_first_weights, network, recipe, counts, start))
     bert = Bert(with_weights(network, weights), text.tokenizer, seq_len=recipe.phases[-1].rows.seq_len)
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
 
 
-def _first_weights(
-    network: Network, recipe: Recipe, text: Callable[[], np.ndarray], start: Bert | None
-) -> Weights:
-    seed, size = recipe.rows.seed, recipe.model.vocab_size
+def recipe_for(chosen: PretrainSettings, start: Bert | None, text: Corpus | None = None) -> Recipe:
+    objective = chosen.objective or (objective_of(start.network) if start else "mlm+nsp")
+    corpus = (None if start else len(text.tokenizer), text.summary["tokens"]) if text else ()
+    return make_recipe(chosen, objective, start.config if start else None, *corpus)
+
+
+def _scored_on(text: Corpus, last: Phase, chosen: PretrainSettings) -> str:
+    rows = held_out_rows(text, last.rows.objective, last.rows.seq_len)
+    count = min(held_out_sample(chosen, last.batch_size)[1], rows.per_epoch)
+    return f"{count} rows of {last.rows.seq_len} for {last.rows.objective} from {text.fingerprint}"
+
+
+def _first_weights(network: Network, recipe: Recipe, counts: Statistics, start: Bert | None) -> Weights:
+    seed = recipe.rows.seed
     weights = initial_weights(network, seed, weights_of(start.network) if start else {})
     if recipe.head_start is None:
         return weights
-    sample = text()
-    vectors = partial(word_vectors, sample, size, rng=np.random.default_rng(seed))
-    weights = with_head_start(weights, recipe.model, recipe.head_start, token_counts(sample, size), vectors)
+
+    def vectors(width: int) -> np.ndarray:
+        return reused((counts, width, seed), lambda: counts.word_vectors(width, np.random.default_rng(seed)))
+
+    weights = with_head_start(weights, recipe.model, recipe.head_start, counts.tokens, vectors)
     # Another processor's linear algebra would round them otherwise.
     return hosts.first_hosts(weights)
 
@@ -91,7 +107,7 @@ def _stage(
     rows, length = Rows(text.train, text.tokenizer, phase.rows), phase.rows.seq_len
     held_out, sample = held_out_rows(text, objective, length), held_out_sample(chosen, phase.batch_size)
     task = Pretraining(rows, phase.batch_size, phase.steps.start, sampler)
-    trainer = trainer_for(way, task, heads_for(objective))
+    trainer = trainer_for(way, task, heads_for(objective), sampler)
     epochs = len(phase.steps) * phase.batch_size / rows.per_epoch
     shape = f"{len(phase.steps):,} steps of {phase.batch_size} x {length} tokens ({epochs:,.2f} epochs)"
     log.info(f"Then: {shape}, {way}." if phase.steps.start else f"Training: {objective}, {shape}.")

@@ -1,0 +1,1 @@
+"""Experiments: studies of several runs, their statistics and their reports."""

@@ -1,0 +1,68 @@
+"""Results as HTML that needs no network and runs no script."""
+
+import base64
+import io
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bertjax.lab.results import Results
+
+START = '<!doctype html>\n<meta charset="utf-8"><meta name="generator" content="bertjax">\n'
+_STYLE = """<style>
+.bertjax { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: auto; padding: 0 1rem }
+.bertjax div { overflow-x: auto }
+.bertjax table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+.bertjax th, .bertjax td { padding: .15rem .7rem; text-align: left; white-space: nowrap }
+.bertjax .first td { border-top: 1px solid #8888 }
+.bertjax .better { color: #1a7f37; font-weight: 600 }
+.bertjax .worse { color: #cf222e; font-weight: 600 }
+.bertjax img { width: 100% }
+</style>"""
+
+
+def page(results: "Results") -> str:
+    head = f'<meta name="viewport" content="width=device-width"><title>{escape(results.title)}</title>'
+    return f'{START}{head}<link rel="icon" href="data:,">\n{fragment(results)}\n'
+
+
+def fragment(results: "Results") -> str:
+    parts = [f"<h1>{escape(results.title)}</h1>", _table(results.cells())]
+    parts += [f"<p>{escape(each)}</p>" for each in results.notes]
+    link = _data("text/csv", results.csv().encode("utf-8-sig", "backslashreplace"))
+    parts.append(f'<p><a download="results.csv" href="{link}">This table as CSV</a></p>')
+    if results.differences:
+        columns = [[name, *map(_setting, each)] for name, each in results.differences.items()]
+        rows = list(zip(["Arm", *results.trials], *columns, strict=True))
+        parts += ["<h2>Settings that differ</h2>", _table(rows)]
+    for title, figure in results.figures().items():
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=140)
+        parts += [f"<h2>{title}</h2>", f'<img alt="{title}" src="{_data("image/png", picture.getvalue())}">']
+    if any(len(arm) > 1 for arm in results.trials.values()):
+        parts.append("<p>A line is the mean of an arm's seeds, and its band their range.</p>")
+    return "\n".join([_STYLE, '<section class="bertjax">', *parts, "</section>"])
+
+
+def _setting(value: Any) -> str:
+    return "" if value is None else str(value)
+
+
+def _data(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    """A first cell is shown only where it changes."""
+
+    def cells(texts: Iterable[str]) -> str:
+        return "".join(
+            f"<td class={each}>{each}</td>" if each in ("better", "worse") else f"<td>{escape(each)}</td>"
+            for each in texts
+        )
+
+    lines = [f"<tr>{''.join(f'<th>{escape(each)}</th>' for each in rows[0])}</tr>"]
+    for above, (first, *rest) in zip([None, *(each[0] for each in rows[1:])], rows[1:], strict=False):
+        new = first != above
+        lines.append(f"<tr{' class=first' * new}>{cells([first * new, *rest])}</tr>")
+    return "<div><table>\n" + "\n".join(lines) + "\n</table></div>"

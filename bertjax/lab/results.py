@@ -1,0 +1,223 @@
+"""Arms side by side: each score's mean, and its difference from the baseline's."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils.epath import Path
+
+from bertjax.errors import require
+from bertjax.files import PathLike, as_path
+from bertjax.lab.statistics import paired_difference, steps_to_reach
+from bertjax.lab.trials import Arms, Trial, is_study, read_run, read_study
+
+_STEPS = "steps_to_loss"
+_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|error|perplexity)$")
+_MINOR = "mlm_accuracy", "nsp_loss", "next_token_accuracy"
+"""Left to the JSON, for a shorter table."""
+
+
+class Row(NamedTuple):
+    measure: str
+    arm: str
+    seeds: int
+    mean: float | None
+    difference: float | None = None
+    low: float | None = None
+    high: float | None = None
+    verdict: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    title: str
+    trials: Arms
+    stated_loss: float | None = None
+    best: str | None = None
+    """The folder of a fine-tuning grid's best run."""
+
+    @cached_property
+    def _baseline(self) -> dict[int, Trial]:
+        return next(iter(self.trials.values()))
+
+    @cached_property
+    def loss_name(self) -> str | None:
+        """The baseline's held-out loss."""
+        records = [record for each in self._baseline.values() for record in each.records]
+        return next(
+            (n for n in ("mlm_loss", "next_token_loss", "loss") if any(n in r for r in records)), None
+        )
+
+    @cached_property
+    def target_loss(self) -> float | None:
+        """Unless one is stated, the baseline's half way through its run."""
+        name = self.loss_name or ""
+        curves = [each.curve(name) for each in self._baseline.values() if name in each.scores]
+        halves = [np.interp(steps[-1] / 2, steps, losses) for steps, losses in curves if len(steps) > 2]
+        return self.stated_loss or (float(np.mean(halves)) if halves else None)
+
+    def _with_steps(self, trial: Trial) -> Trial:
+        name = self.loss_name or ""
+        if self.target_loss is None or name not in trial.scores:
+            return trial
+        steps = steps_to_reach(self.target_loss, *trial.curve(name))
+        scores = trial.scores | {_STEPS: np.inf if steps is None else steps}
+        return replace(trial, scores=scores, scored_on=trial.scored_on | {_STEPS: trial.scored_on[name]})
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        arms = {
+            n: {seed: self._with_steps(each) for seed, each in arm.items()} for n, arm in self.trials.items()
+        }
+        measures = {name: None for arm in arms.values() for each in arm.values() for name in each.scores}
+        first = next(iter(arms.values()))
+        rows = (_row(measure, name, arm, first) for measure in measures for name, arm in arms.items())
+        return [each for each in rows if each.seeds or each.verdict]
+
+    @property
+    def table(self) -> list[Row]:
+        """`pandas.DataFrame(results.table)` makes a data frame of it."""
+        sized = self.differences.keys() & {"layers", "width"}
+        return [each for each in self._rows if each.measure not in _MINOR + ("perplexity",) * (not sized)]
+
+    @cached_property
+    def differences(self) -> dict[str, list[Any]]:
+        """The settings that differ, with each arm's value."""
+        arms = [next((each.settings for each in arm.values()), None) for arm in self.trials.values()]
+        names = {name: None for each in arms for name in each or ()}
+        differing = [n for n in names if len({repr(each.get(n)) for each in arms if each is not None}) > 1]
+        return {name: [(each or {}).get(name) for each in arms] for name in differing}
+
+    @property
+    def arms(self) -> list[dict[str, Any]]:
+        """Each arm's `name`, its mean scores, and their `differences` from the baseline's."""
+        arms: dict[str, Any] = {n: {"name": n, "mlm_loss": None, "differences": {}} for n in self.trials}
+        for row in self._rows:
+            arms[row.arm][row.measure] = row.mean
+            arms[row.arm]["differences"][row.measure] = dict(list(row._asdict().items())[4:], seeds=row.seeds)
+        return list(arms.values())
+
+    @property
+    def notes(self) -> list[str]:
+        notes = {
+            "Differences are from the first arm, paired by seed. Intervals are 95%, each by itself, so about "
+            "one in twenty would exclude zero by chance.": len(self.trials) > 1,
+            f"{_STEPS} counts the steps to a held-out {self.loss_name} of {self.target_loss or 0:.3f}.": any(
+                each.measure == _STEPS for each in self._rows
+            ),
+            "Scores on other held-out data, as with another objective or length, are not compared. Compare "
+            "such arms by fine-tuning them.": any(each.verdict == "not comparable" for each in self._rows),
+            f"The best run is {self.best}. The dev data chose it, so its score is a little high.": self.best,
+            "No run has finished yet.": not self._rows,
+        }
+        return [text for text, applies in notes.items() if applies]
+
+    def cells(self) -> list[list[str]]:
+        """The table as text, under its header."""
+        lines = [["Measure", "Arm", "Seeds", "Mean", "Difference", "95% interval", "Verdict"]]
+        for row in self.table:
+            form = ",.0f" if row.measure == _STEPS else ".1f" if row.measure == "perplexity" else ".4f"
+            mean = "" if row.mean is None else format(row.mean, form)
+            gap, low, high = ("" if each is None else format(each, f"+{form}") for each in row[4:7])
+            lines.append(
+                [row.measure, row.arm, str(row.seeds), mean, gap, low and f"{low} to {high}", row.verdict]
+            )
+        return lines
+
+    def csv(self) -> str:
+        def inert(cell: Any) -> Any:
+            """A spreadsheet would take it for a formula."""
+            return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) else cell
+
+        text = io.StringIO()
+        csv.writer(text).writerows([Row._fields, *(map(inert, each) for each in self.table)])
+        return text.getvalue()
+
+    def __repr__(self) -> str:
+        cells = self.cells()
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+        return "\n".join([*lines, "", *self.notes]).strip()
+
+    def figures(self) -> dict[str, Any]:
+        """Matplotlib figures, by title."""
+        from bertjax.lab.plots import figures
+
+        return figures(self.trials, self.loss_name)
+
+    def _repr_html_(self) -> str:
+        from bertjax.lab.page import fragment
+
+        return fragment(self)
+
+
+def _row(measure: str, name: str, arm: dict[int, Trial], baseline: dict[int, Trial]) -> Row:
+    scored = {seed: each for seed, each in arm.items() if measure in each.scores}
+    values = [each.scores[measure] for each in scored.values()]
+    row = Row(measure, name, len(values), float(np.mean(values)) if values else None)
+    # A mean of the seeds that survived would flatter the arm.
+    if diverged := sum(each.diverged for seed, each in arm.items() if seed not in scored):
+        return row._replace(mean=None, verdict=f"diverged on {diverged} of {len(arm)} seeds")
+    pairs = [(each, baseline[seed]) for seed, each in scored.items() if seed in baseline]
+    pairs = [(each, other) for each, other in pairs if measure in other.scores]
+    if any(each.scored_on.get(measure) != other.scored_on.get(measure) for each, other in pairs):
+        return (
+            row._replace(mean=None, seeds=0) if measure == _STEPS else row._replace(verdict="not comparable")
+        )
+    if missed := int(np.isinf(values).sum()):
+        return row._replace(mean=None, verdict=f"not reached on {missed} of {len(values)} seeds")
+    if arm is baseline:
+        return row._replace(verdict="baseline" * bool(values))
+    ours, theirs = ([each[side].scores[measure] for each in pairs] for side in (0, 1))
+    if not pairs or np.isinf(theirs).any():
+        return row._replace(verdict="no baseline to pair with" * bool(values))
+    return Row(*row[:4], *paired_difference(ours, theirs, bool(_LOWER_IS_BETTER.search(measure))))
+
+
+Runs = PathLike | Sequence[PathLike] | Mapping[str, Sequence[PathLike]]
+
+
+def compare(runs: Runs, target_loss: float | None = None) -> Results:
+    """From a study's folder, runs' folders, or a dict of those by arm. The first is the baseline.
+
+    In a list, runs that differ only in their seed form one arm.
+    """
+    if isinstance(runs, Mapping):
+        return Results("Runs", {name: _arm(name, each) for name, each in runs.items()}, target_loss)
+    folders = [as_path(each) for each in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    require(folders, "give at least one run or a study.")
+    if any(map(is_study, folders)):
+        require(len(folders) == 1, "a study is reported alone. Give one study, or any number of runs.")
+        manifest, arms = read_study(folders[0])
+        best = manifest.get("best") and os.fspath(folders[0] / manifest["best"])
+        return Results(manifest["name"], arms, target_loss or manifest["target_loss"], best)
+    return Results("Runs", _by_settings(folders), target_loss)
+
+
+def _arm(name: str, folders: Sequence[PathLike]) -> dict[int, Trial]:
+    require(not isinstance(folders, str | os.PathLike), f"give {name} a list of runs, one for each seed.")
+    arm = dict(read_run(as_path(each)) for each in folders)
+    require(len(arm) == len(folders), f"two runs of {name} have the same seed.")
+    return arm
+
+
+def _by_settings(folders: list[Path]) -> Arms:
+    arms: Arms = {}
+    for folder in folders:
+        seed, trial = read_run(folder)
+        # The settings of a user's own model do not describe it.
+        alike = (
+            arm
+            for arm in arms.values()
+            if "own_model" not in trial.settings
+            and seed not in arm
+            and next(iter(arm.values())).settings == trial.settings
+        )
+        (next(alike, None) or arms.setdefault(os.fspath(folder), {}))[seed] = trial
+    return arms

@@ -1,0 +1,44 @@
+"""Whether a difference between arms is more than the seeds' noise."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+CONFIDENCE = 0.95
+
+
+class Difference(NamedTuple):
+    difference: float
+    low: float | None
+    high: float | None
+    """The ends of its confidence interval, which one seed does not give."""
+    verdict: str
+
+
+def paired_difference(arm: Sequence[float], baseline: Sequence[float], lower_is_better: bool) -> Difference:
+    """The mean of arm - baseline over seeds, with Student's t interval."""
+    gaps = np.subtract(arm, baseline, dtype=float)
+    mean = float(gaps.mean())
+    if len(gaps) == 1:
+        return Difference(mean, None, None, "one seed cannot tell")
+    margin = float(stdtrit(len(gaps) - 1, (1 + CONFIDENCE) / 2) * gaps.std(ddof=1) / math.sqrt(len(gaps)))
+    if abs(mean) <= margin:
+        verdict = "no detectable difference"
+    elif np.allclose(gaps, mean, 1e-9, 0):
+        # As when an accuracy differs by one example on each seed: the spread is unknown, not zero.
+        return Difference(mean, None, None, "the seeds show no spread to judge by")
+    else:
+        verdict = "better" if (mean < 0) == lower_is_better else "worse"
+    return Difference(mean, mean - margin, mean + margin, verdict)
+
+
+def steps_to_reach(target: float, steps: Sequence[int], losses: Sequence[float]) -> float | None:
+    """When the line through the scores first falls to `target`. None if it never does."""
+    after = next((n for n, each in enumerate(losses) if each <= target), None)
+    if after is None:
+        return None
+    around = slice(max(after - 1, 0), after + 1)
+    return float(np.interp(target, losses[around][::-1], steps[around][::-1]))
