@@ -114,7 +114,7 @@ class _Study:
         settings = common | _named(self.arms[self.arms[arm].pretrained or arm].pretrain)
         steps = PretrainSettings.given(settings).steps
         # All arms score the same rows, whatever their own length and batch.
-        rows = self.chosen.steps * recipe_for(self.chosen, self.start).batch_size // 32
+        rows = self.chosen.steps * recipe_for(self.chosen, self.start).batch_size // 64
         defaults = {
             "eval_every": max(steps // _SCORES_IN_A_RUN, 1),
             "eval_rows": min(max(rows, 256), 8192),

@@ -71,7 +71,7 @@ def _band(axes: Axes, curves: list[Curve], look: dict[str, Any]) -> Any:
         starts = np.linspace(0, len(x), _MOST_POINTS + 1).astype(int)
         x, values = (np.add.reduceat(each, starts[:-1], -1) / np.diff(starts) for each in (x, values))
     axes.fill_between(x, values.min(0), values.max(0), color=look["color"], alpha=0.2, linewidth=0)
-    return axes.plot(x, values.mean(0), **{"marker": "." * (len(x) <= 12), "linewidth": 1.3} | look)[0]
+    return axes.plot(x, values.mean(0), marker="." * (len(x) <= 12), linewidth=1.3, **look)[0]
 
 
 def _by_step(arms: Arms, labels: dict[str, str]) -> Figure:

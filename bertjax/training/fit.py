@@ -62,7 +62,7 @@ class Run:
         first, last = self.stages[0].trainer, self.config.steps
         layout, shapes = first.layout, weights_of(first.program.network)
         optimizer = reused(
-            (self.config, self.dtype, layout),
+            (self.config, str(self.dtype), layout),
             lambda: make_optimizer(self.config, self.dtype, layout.share_out),
         )
         narrow = self.used.narrow if self.used else dict
