@@ -18,6 +18,7 @@ _HOMES = {
     "ablate": "lab.ablation",
     "compare": "lab.results",
     "report": "lab.report",
+    "workspace": "lab.notebooks",
     "load": "bert",
     "Bert": "bert",
     "register_activation": "model.activations",

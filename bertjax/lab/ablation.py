@@ -144,7 +144,7 @@ class _Study:
                 pretraining |= {each: self._pretraining(name)[each] for each in ("eval_every", "eval_rows")}
             with _within(f"the arm {name}"):
                 stated = FinetuneSettings.given(arm.finetune)
-            tuning = {each: getattr(stated, each) for each in arm.finetune}
+            tuning = {f"finetune.{each}": getattr(stated, each) for each in arm.finetune}
             arms[name] = {"pretrained": arm.pretrained, "finetune": tuning, "pretraining": pretraining}
             for task in self.tasks:
                 with _within(f"the task {task}"):

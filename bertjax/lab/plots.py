@@ -44,9 +44,7 @@ def figures(arms: Arms, loss: str | None) -> dict[str, Figure]:
         return made if logged else {}
 
 
-def _figure(
-    arms: Arms, panels: list[tuple[Callable[[Trial], Curve], dict[str, Any]]], **style: Any
-) -> Figure:
+def _figure(arms: Arms, panels: list[tuple[Callable[[Trial], Curve], dict[str, Any]]]) -> Figure:
     columns = min(len(arms), 3 if max(map(len, arms)) > 14 else 6)
     figure = Figure((10, 3.2 + 0.22 * -(-len(arms) // columns)), layout="constrained")
     lines = {}
@@ -54,7 +52,7 @@ def _figure(
         for number, (name, arm) in enumerate(arms.items()):
             look = {"color": colormaps["tab10"](number % 10), "linestyle": _DASHES[number // 10 % 4]}
             if curves := [each for each in map(curve, arm.values()) if len(each[0])]:
-                lines[name] = _band(axes, curves, look | style)
+                lines[name] = _band(axes, curves, look)
         if labels["xlabel"] != "activation rate":
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.set(**labels)
@@ -103,4 +101,4 @@ def _rates(arms: Arms, depth: int) -> Figure:
         return curve, {"xlabel": "activation rate", "ylabel": "share of units", "title": f"layer {layer + 1}"}
 
     layers = np.unique(np.linspace(0, depth - 1, _MOST_LAYERS).round()).astype(int)
-    return _figure(arms, [panel(each) for each in layers], drawstyle="steps-mid")
+    return _figure(arms, [panel(each) for each in layers])

@@ -96,7 +96,7 @@ def _read(study: PathLike) -> Table:
         f"{os.fspath(study)} is neither a TOML file nor a study. The studies are {', '.join(STUDIES)}.",
     )
     try:
-        return tomllib.loads(as_path(study).read_text("utf-8-sig"))
+        return tomllib.loads(as_path(study).read_bytes().decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{os.fspath(study)} is not valid TOML in UTF-8: {error}.") from None
 

@@ -82,10 +82,8 @@ def read_study(folder: Path) -> tuple[dict[str, Any], Arms]:
                 if runs.is_run(tuned := run_folder(folder, name, seed, task)):
                     trial = _with_task(trial, task, read_run(tuned)[1])
             if trial:
-                changed = {f"finetune.{setting}": each for setting, each in arm["finetune"].items()}
-                arms[name][seed] = (
-                    replace(trial, settings=trial.settings | changed) if runs.is_run(first) else trial
-                )
+                tuning = arm["finetune"] if arm["pretraining"] else {}
+                arms[name][seed] = replace(trial, settings=trial.settings | tuning)
     return manifest, arms
 
 

@@ -1,0 +1,25 @@
+"""What a notebook needs before it trains."""
+
+import sys
+from pathlib import Path
+
+from bertjax import runtime
+from bertjax.messages import log
+
+
+def workspace(name: str) -> Path:
+    """A folder for a notebook's results: on Google Drive in Colab, whose own disk ends with the session.
+
+    It also says which devices JAX has found.
+    """
+    home = Path("runs")
+    if "google.colab" in sys.modules:
+        from google.colab import drive
+
+        drive.mount("/content/drive")
+        home = Path("/content/drive/MyDrive/bertjax")
+    runtime.set_up()
+    hardware = runtime.hardware()
+    slow = " That suits only small models." * (hardware.platform == "cpu")
+    log.info("Devices: %s.%s Results go to %s.", hardware, slow, (home / name).absolute())
+    return home / name
