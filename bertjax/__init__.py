@@ -23,6 +23,8 @@ _HOMES = {
     "Bert": "bert",
     "register_activation": "model.activations",
     "get_activation": "model.activations",
+    "register_task": "tasks.catalog",
+    "get_task": "tasks.catalog",
     "Encoder": "model.encoder",
     "Network": "model.heads",
     "Noise": "model.dropout",

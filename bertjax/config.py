@@ -14,7 +14,6 @@ Precision = Literal["auto", "float32", "bfloat16"]
 Glue = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
 OptimizerName = Literal["adamw", "lamb", "muon"]
 RecipeName = Literal["paper", "fast"]
-TaskName = Literal["classify", "regress", "choice", "squad", "ner", Glue]
 
 MIN_SEQ_LEN = 8
 MAX_SEQ_LEN = 16_384
@@ -206,7 +205,7 @@ class Cadence(Settings):
 class TaskConfig(Settings):
     """How a fine-tuned model reads its input, and what its outputs mean."""
 
-    name: TaskName
+    name: str
     max_len: int
     """Tokens in a sequence or a window."""
     stride: int | None = None
@@ -233,5 +232,6 @@ class TaskConfig(Settings):
 
     @property
     def kind(self) -> str:
-        """The general task of which a GLUE task is a case."""
-        return "regress" if self.name == "stsb" else "classify" if self.name in get_args(Glue) else self.name
+        """The general task of which a GLUE task, or a user's own KIND:NAME, is a case."""
+        name = self.name.partition(":")[0]
+        return "regress" if name == "stsb" else "classify" if name in get_args(Glue) else name

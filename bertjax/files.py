@@ -55,10 +55,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+class _Manifest(dict[str, Any]):
+    path: Path
+
+    def __missing__(self, name: str) -> Any:
+        raise UsageError(f"{self.path} is damaged: it has no {name}.")
+
+
 def read_manifest(path: Path, version: int) -> dict[str, Any]:
     """The JSON file that describes a stored corpus or run."""
-    content = read_json(path)
-    found = content.get("format_version")
+    content = _Manifest(read_json(path))
+    content.path, found = path, content.get("format_version")
     require(isinstance(found, int), f"{path} was not written by bertjax: it has no format_version.")
     require(found == version, f"{path} has format {found}, but this bertjax reads {version}. Upgrade it.")
     return content

@@ -99,6 +99,7 @@ def _oriented(name: str, array: Any) -> np.ndarray:
 def export(network: Network, tokenizer: Tokenizer, task: TaskConfig | None, folder: Path) -> None:
     config = network.encoder.config
     _require_expressible(network)
+    require(not task or task.kind in _TASKS, "transformers has no head for this task. Name yours KIND:NAME.")
     settings = {
         "model_type": "bert",
         "architectures": [_TASKS[task.kind][0] if task else _pretraining_architecture(network)],

@@ -42,7 +42,7 @@ _DATA = {
     "dev": "other dev data",
     "start": "another MODEL",
     "activation_values": "another function under the activation's name",
-    "first_loss": "another model or loss",
+    "first_loss": "another model, loss or score",
 }
 _SAMPLED = {"activation_values": 1e-3, "first_loss": 2e-5}
 """Numbers that stand for a function, and how far another machine's rounding may move them."""
@@ -104,7 +104,7 @@ def open_run(
 
 
 def open_own_run(folder: Path, described: dict[str, Any]) -> None:
-    """The same for a user's own model, which is known by its loss on the first examples."""
+    """The same for a user's own model, which is known by its untrained losses and scores."""
     header = {"format_version": FORMAT_VERSION}
     hosts.on_first(lambda: None if is_run(folder) else write_json(folder / MANIFEST, header | described))
     hosts.together(lambda: _require_same(folder, described))

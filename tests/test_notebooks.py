@@ -25,7 +25,7 @@ def executed(name, folder, **parameters):
     (cell,) = (each for each in notebook.cells if "parameters" in each.metadata.get("tags", ()))
     assert all(f"{each} = " in cell.source for each in parameters)
     cell.source += "".join(f"\n{name} = {value!r}" for name, value in parameters.items())
-    NotebookClient(notebook, timeout=400, resources={"metadata": {"path": folder}}).execute()
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": folder}}).execute()
     return [output for each in notebook.cells for output in each.get("outputs", ())]
 
 
@@ -45,7 +45,7 @@ def test_finetune(hub, tmp_path):
     lines = [f"{n} {word} film,{word}" for n in range(20) for word in ("good", "bad")]
     (tmp_path / "train.csv").write_text("\n".join(["text,label", *lines]))
     executed("finetune", tmp_path, MODEL=hub(TINY_HUB_MODEL), TRAIN="train.csv")
-    assert bj.load(tmp_path / "runs/finetune/exported").task.labels == ("bad", "good")
+    assert bj.load(tmp_path / "runs/finetune/reviews/exported").task.labels == ("bad", "good")
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ _CHARACTER_CODE = re.compile(
 )
 _GUTENBERG_START = re.compile(r"\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG", re.I)
 _GUTENBERG_END = re.compile(r"(\*\*\* ?)?END OF (THE |THIS )?PROJECT GUTENBERG", re.I)
+_DEEPEST = 200
 _FRONT_MATTER = re.compile(r"\A\s*(---|\+\+\+)\n(?=[\w-]+ ?[:=]).*?\n\1\n", re.DOTALL)
 _HTML = re.compile(r"<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1>|\Z)|</?[a-z][^<>]*>", re.DOTALL | re.I)
 _EMBEDDED = re.compile(r"(?<=;base64,)[\w+/=]+")
@@ -121,9 +122,13 @@ def _markdown(lines: Iterator[str]) -> Passages:
     """The words that a reader sees, code among them."""
     from markdown_it import MarkdownIt
 
-    parser = MarkdownIt(options_update={"maxNesting": 200}).enable(["table", "strikethrough"])
+    parser = MarkdownIt(options_update={"maxNesting": _DEEPEST}).enable(["table", "strikethrough"])
     for number, text in enumerate(_stretches(lines)):
-        for block in parser.parse(text if number else _FRONT_MATTER.sub("", text)):
+        blocks = parser.parse(text if number else _FRONT_MATTER.sub("", text))
+        if any(each.level >= _DEEPEST - 1 for each in blocks):  # The parser has skipped whatever is deeper.
+            yield from filter(None, lines_of(text))
+            continue
+        for block in blocks:
             if block.type == "inline":
                 shown = "".join(
                     each.content

@@ -21,7 +21,7 @@ from bertjax.lab.report import report
 from bertjax.lab.results import Results, compare
 from bertjax.lab.studies import FINETUNING, Arm, Table, arms_of, require_folder_names
 from bertjax.messages import log
-from bertjax.model.activations import activation_name, sample_values
+from bertjax.model.activations import activation_name, get_activation, sample_values
 from bertjax.presets import Recipe
 from bertjax.settings import AblateSettings, FinetuneSettings, PretrainSettings, RunSettings
 from bertjax.tokenizer import Tokenizer
@@ -59,6 +59,7 @@ def ablate(
         given = corpus if grid else init
         start = None if given is None else hosts.together(lambda: load(given))
         arms = arms_of(study, recipe_for(chosen, start).model)
+        _require_own_names([settings, *(each.pretrain for each in arms.values())])
         job = _Study(folder, arms, dict(tasks or {}), chosen, start)
         if grid:
             require(len(job.tasks) == 1, "the finetuning study needs one --task.")
@@ -70,7 +71,7 @@ def ablate(
         seeds = range(chosen.seed, chosen.seed + (chosen.seeds or (1 if grid else 3)))
         name = "Study" if isinstance(study, Mapping) else as_path(study).stem
         manifest = {"name": name, "seeds": list(seeds), "target_loss": chosen.target_loss} | job.described()
-        hosts.on_first(lambda: _open(folder, manifest))
+        manifest = hosts.on_first(lambda: _open(folder, manifest))
         for number, (seed, arm) in enumerate(((seed, arm) for seed in seeds for arm in arms), 1):
             job.run(arm, seed, f"{arm}, seed {seed} ({number} of {len(seeds) * len(arms)})")
             if grid:
@@ -82,6 +83,18 @@ def ablate(
 def _named(settings: dict[str, Any]) -> dict[str, Any]:
     given = settings.get("activation")
     return settings if given is None else settings | {"activation": activation_name(given)}
+
+
+def _require_own_names(settings: list[dict[str, Any]]) -> None:
+    """Functions that one factory has made share a name, and runs know an activation only by that."""
+    given = [each["activation"] for each in settings if each.get("activation") is not None]
+    before = {each: get_activation(each) for each in given if isinstance(each, str)}
+    for function in (each for each in given if not isinstance(each, str)):
+        name = activation_name(function)
+        require(
+            before.setdefault(name, function) is function,
+            f"two activations are named {name}. Give each its own name with bertjax.register_activation.",
+        )
 
 
 def _refuse_pretraining_settings(chosen: AblateSettings, init: object) -> None:
@@ -133,7 +146,8 @@ class _Study:
     def described(self) -> dict[str, Any]:
         """All that decides the results. Making it checks each setting and file, before hours are spent."""
         require_folder_names([trials.PRETRAINING, *self.tasks], "a task")
-        source, arms = self.text or self.start, {}
+        source = self.text or self.start
+        arms: dict[str, Any] = {}
         tasks: dict[str, Any] = {}
         assert source
         for name, arm in self.arms.items():
@@ -145,12 +159,17 @@ class _Study:
             with _within(f"the arm {name}"):
                 stated = FinetuneSettings.given(arm.finetune)
             tuning = {f"finetune.{each}": getattr(stated, each) for each in arm.finetune}
-            arms[name] = {"pretrained": arm.pretrained, "finetune": tuning, "pretraining": pretraining}
+            # A run may change these as it likes, but an arm that states one is about it.
+            tuning |= {
+                each: arm.pretrain[each] for each in ("precision", "attention") if each in arm.pretrain
+            }
+            arms[name] = {"pretrained": arm.pretrained, "stated": tuning, "pretraining": pretraining}
             for task in self.tasks:
                 with _within(f"the task {task}"):
                     tasks[task] = tasks.get(task) or self._task(task, source.tokenizer, model)
-            if arm.pretrained and not self.tasks:
-                log.warning("%s differs from %s only when fine-tuned. Give a --task.", name, arm.pretrained)
+        objectives = {each["pretraining"].get("objective") for each in arms.values()}
+        if not self.tasks and (len(objectives) > 1 or any(each.finetune for each in self.arms.values())):
+            log.warning("some of these arms can be compared only by fine-tuning them. Give a --task.")
         data = {"corpus": self.text and self.text.fingerprint}
         return data | {"start": self.start and weights_fingerprint(self.start), "arms": arms, "tasks": tasks}
 
@@ -197,7 +216,7 @@ def _finish(folder: Path, title: str, work: Callable[..., Any]) -> bool:
     return True
 
 
-def _open(folder: Path, manifest: dict[str, Any]) -> None:
+def _open(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
     """Arms, tasks and seeds may be added to a study. What it had must stay as it was."""
     if trials.is_study(folder):
         stored = read_manifest(folder / trials.MANIFEST, trials.FORMAT_VERSION)
@@ -208,7 +227,10 @@ def _open(folder: Path, manifest: dict[str, Any]) -> None:
                 found = runs.changes(before, now, both_ways=True) if now else ["a place"]
                 changes += [f"{each} for {name}" for each in found]
         require(not changes, f"{folder} was started with {'; '.join(changes[:4])}. Use another --out.")
-    write_json(folder / trials.MANIFEST, {"format_version": trials.FORMAT_VERSION} | manifest)
+        manifest = stored | manifest | {"seeds": sorted({*stored["seeds"], *manifest["seeds"]})}
+    manifest = {"format_version": trials.FORMAT_VERSION} | manifest
+    write_json(folder / trials.MANIFEST, manifest)
+    return manifest
 
 
 def _keep_best(folder: Path, manifest: dict[str, Any]) -> None:
@@ -223,8 +245,7 @@ def _keep_best(folder: Path, manifest: dict[str, Any]) -> None:
     for run in scores.keys() - {best}:
         checkpoint.discard(run)
     if best:
-        place = {"format_version": trials.FORMAT_VERSION, "best": os.fspath(best.relative_to(folder))}
-        write_json(folder / trials.MANIFEST, manifest | place)
+        write_json(folder / trials.MANIFEST, manifest | {"best": os.fspath(best.relative_to(folder))})
 
 
 def _write_results(folder: Path) -> None:

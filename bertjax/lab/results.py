@@ -18,7 +18,8 @@ from bertjax.lab.statistics import paired_difference, steps_to_reach
 from bertjax.lab.trials import Arms, Trial, is_study, read_run, read_study
 
 _STEPS = "steps_to_loss"
-_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|error|perplexity)$")
+_LOWER = {"loss", "error", "perplexity", "rmse"}
+_HIGHER = {"accuracy", "f1", "precision", "recall", "match", "matthews", "pearson", "spearman"}
 _MINOR = "mlm_accuracy", "nsp_loss", "next_token_accuracy"
 """Left to the JSON, for a shorter table."""
 
@@ -67,7 +68,7 @@ class Results:
         if self.target_loss is None or name not in trial.scores:
             return trial
         steps = steps_to_reach(self.target_loss, *trial.curve(name))
-        scores = trial.scores | {_STEPS: np.inf if steps is None else steps}
+        scores = trial.scores | {_STEPS: steps}
         return replace(trial, scores=scores, scored_on=trial.scored_on | {_STEPS: trial.scored_on[name]})
 
     @cached_property
@@ -105,6 +106,7 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
+        diverged = any(each.diverged for arm in self.trials.values() for each in arm.values())
         notes = {
             "Differences are from the first arm, paired by seed. Intervals are 95%, each by itself, so about "
             "one in twenty would exclude zero by chance.": len(self.trials) > 1,
@@ -114,7 +116,7 @@ class Results:
             "Scores on other held-out data, as with another objective or length, are not compared. Compare "
             "such arms by fine-tuning them.": any(each.verdict == "not comparable" for each in self._rows),
             f"The best run is {self.best}. The dev data chose it, so its score is a little high.": self.best,
-            "No run has finished yet.": not self._rows,
+            "No run has finished yet." + " Some have diverged." * diverged: not self._rows,
         }
         return [text for text, applies in notes.items() if applies]
 
@@ -158,26 +160,34 @@ class Results:
 
 
 def _row(measure: str, name: str, arm: dict[int, Trial], baseline: dict[int, Trial]) -> Row:
-    scored = {seed: each for seed, each in arm.items() if measure in each.scores}
-    values = [each.scores[measure] for each in scored.values()]
-    row = Row(measure, name, len(values), float(np.mean(values)) if values else None)
-    # A mean of the seeds that survived would flatter the arm.
-    if diverged := sum(each.diverged for seed, each in arm.items() if seed not in scored):
-        return row._replace(mean=None, verdict=f"diverged on {diverged} of {len(arm)} seeds")
-    pairs = [(each, baseline[seed]) for seed, each in scored.items() if seed in baseline]
-    pairs = [(each, other) for each, other in pairs if measure in other.scores]
-    if any(each.scored_on.get(measure) != other.scored_on.get(measure) for each, other in pairs):
-        return (
-            row._replace(mean=None, seeds=0) if measure == _STEPS else row._replace(verdict="not comparable")
-        )
-    if missed := int(np.isinf(values).sum()):
-        return row._replace(mean=None, verdict=f"not reached on {missed} of {len(values)} seeds")
-    if arm is baseline:
-        return row._replace(verdict="baseline" * bool(values))
-    ours, theirs = ([each[side].scores[measure] for each in pairs] for side in (0, 1))
-    if not pairs or np.isinf(theirs).any():
-        return row._replace(verdict="no baseline to pair with" * bool(values))
-    return Row(*row[:4], *paired_difference(ours, theirs, bool(_LOWER_IS_BETTER.search(measure))))
+    def scores(trials: dict[int, Trial]) -> tuple[dict[int, float], str]:
+        """By seed, and why they have no mean. One of only the seeds that did well would flatter the arm."""
+        found = {seed: each.scores[measure] for seed, each in trials.items() if measure in each.scores}
+        faults = {
+            "diverged": sum(each.diverged for seed, each in trials.items() if seed not in found),
+            "not reached": list(found.values()).count(np.inf),
+            "reached before the first score": list(found.values()).count(-np.inf),
+        }
+        return found, next((f"{what} on {n} of {len(trials)} seeds" for what, n in faults.items() if n), "")
+
+    (ours, fault), (theirs, baseline_fault) = scores(arm), scores(baseline)
+    paired = [] if baseline_fault else [seed for seed in ours if seed in theirs]
+    values = [ours[seed] for seed in paired or ours]
+    row = Row(measure, name, len(values), float(np.mean(values)) if values and not fault else None)
+    if any(arm[n].scored_on.get(measure) != baseline[n].scored_on.get(measure) for n in paired):
+        return Row(measure, name, 0, None) if measure == _STEPS else row._replace(verdict="not comparable")
+    if fault or not values:
+        return row._replace(verdict=fault)
+    if arm is baseline or not paired:
+        return row._replace(verdict="baseline" if arm is baseline else "no baseline to pair with")
+    return Row(
+        *row[:4], *paired_difference(values, [theirs[seed] for seed in paired], _lower_is_better(measure))
+    )
+
+
+def _lower_is_better(measure: str) -> bool | None:
+    """By the last word of its name that says. None if none does."""
+    return next((each in _LOWER for each in reversed(measure.split("_")) if each in _LOWER | _HIGHER), None)
 
 
 Runs = PathLike | Sequence[PathLike] | Mapping[str, Sequence[PathLike]]

@@ -18,7 +18,9 @@ class Difference(NamedTuple):
     verdict: str
 
 
-def paired_difference(arm: Sequence[float], baseline: Sequence[float], lower_is_better: bool) -> Difference:
+def paired_difference(
+    arm: Sequence[float], baseline: Sequence[float], lower_is_better: bool | None
+) -> Difference:
     """The mean of arm - baseline over seeds, with Student's t interval."""
     gaps = np.subtract(arm, baseline, dtype=float)
     mean = float(gaps.mean())
@@ -30,15 +32,17 @@ def paired_difference(arm: Sequence[float], baseline: Sequence[float], lower_is_
     elif np.allclose(gaps, mean, 1e-9, 0):
         # As when an accuracy differs by one example on each seed: the spread is unknown, not zero.
         return Difference(mean, None, None, "the seeds show no spread to judge by")
+    elif lower_is_better is None:
+        verdict = "lower" if mean < 0 else "higher"
     else:
         verdict = "better" if (mean < 0) == lower_is_better else "worse"
     return Difference(mean, mean - margin, mean + margin, verdict)
 
 
-def steps_to_reach(target: float, steps: Sequence[int], losses: Sequence[float]) -> float | None:
-    """When the line through the scores first falls to `target`. None if it never does."""
+def steps_to_reach(target: float, steps: Sequence[int], losses: Sequence[float]) -> float:
+    """When the line through the scores first falls to `target`: inf if never, and -inf if it starts below."""
     after = next((n for n, each in enumerate(losses) if each <= target), None)
-    if after is None:
-        return None
-    around = slice(max(after - 1, 0), after + 1)
+    if not after:
+        return math.inf if after is None else -math.inf
+    around = slice(after - 1, after + 1)
     return float(np.interp(target, losses[around][::-1], steps[around][::-1]))

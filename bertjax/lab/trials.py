@@ -54,7 +54,8 @@ def is_study(folder: Path) -> bool:
 def read_run(folder: Path) -> tuple[int, Trial]:
     """With its seed."""
     require(runs.is_run(folder), f"{folder} is neither a run nor a study.")
-    settings = runs.flat(read_manifest(folder / runs.MANIFEST, runs.FORMAT_VERSION))
+    manifest = read_manifest(folder / runs.MANIFEST, runs.FORMAT_VERSION)
+    settings, seed = runs.flat(manifest), manifest.get("rows", manifest)["seed"]
     result, records = read_result(folder) or {}, read_records(folder)
     if settings.get("objective") == "ltr":  # Its loss is no masked-word loss.
         result, *records = (_renamed(each, "mlm_", "next_token_") for each in (result, *records))
@@ -63,7 +64,7 @@ def read_run(folder: Path) -> tuple[int, Trial]:
         scores["perplexity"] = math.exp(scores["mlm_loss"])
     shown = {name: each for name, each in settings.items() if name not in _NOT_SETTINGS}
     scored_on = dict.fromkeys(scores, result.get("scored_on"))
-    return settings["seed"], Trial(shown, records, scores, scored_on, "diverged" in result)
+    return seed, Trial(shown, records, scores, scored_on, "diverged" in result)
 
 
 def _renamed(record: Record, old: str, new: str) -> Record:
@@ -82,7 +83,7 @@ def read_study(folder: Path) -> tuple[dict[str, Any], Arms]:
                 if runs.is_run(tuned := run_folder(folder, name, seed, task)):
                     trial = _with_task(trial, task, read_run(tuned)[1])
             if trial:
-                tuning = arm["finetune"] if arm["pretraining"] else {}
+                tuning = arm["stated"] if arm["pretraining"] else {}
                 arms[name][seed] = replace(trial, settings=trial.settings | tuning)
     return manifest, arms
 

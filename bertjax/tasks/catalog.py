@@ -53,5 +53,28 @@ TASKS: dict[str, type[LabelledTask]] = {
 }
 
 
+_registered: dict[str, type[LabelledTask]] = {}
+
+
+def register_task(name: str, task: type[LabelledTask]) -> None:
+    """Make a class usable as `task=name`. A name such as classify:mine exports as that kind."""
+    require(name not in TASKS, f"{name} is a built-in task. Choose another name.")
+    parent = TASKS.get(name.partition(":")[0], LabelledTask)
+    require(
+        isinstance(task, type) and issubclass(task, parent),
+        f"{name} must be a subclass of {parent.__name__}.",
+    )
+    _registered[name] = task
+
+
+def get_task(name: str) -> type[LabelledTask]:
+    known = TASKS | _registered
+    require(
+        name in list(known),
+        f"task must be one of {', '.join(known)}, not {name!r}. Call bertjax.register_task for your own.",
+    )
+    return known[name]
+
+
 def task_for(config: TaskConfig, tokenizer: Tokenizer, **changes: object) -> LabelledTask:
-    return TASKS[config.name](replace(config, **changes), tokenizer)  # type: ignore[arg-type]
+    return get_task(config.name)(replace(config, **changes), tokenizer)  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ A probe counts in the backward pass, and hands its counts back as the gradient o
 they are summed over passes and devices like any gradient, and padding, which has none, is left out.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,9 @@ from bertjax.batch import Batch
 from bertjax.training.step import Program
 from bertjax.weights import Weights, weights_of
 
-BINS = 20
+_BINS = 20
+_ENOUGH_TOKENS = 1000
+"""In each layer. The last one of a classifier sees only one of each example."""
 _TALLY = ".activation.tally"
 
 
@@ -69,9 +71,13 @@ class Diagnostics:
 
         self._tallies = jax.jit(tallies)
 
-    def __call__(self, weights: Weights, batches: Sequence[Batch]) -> dict[str, dict[str, Any]]:
+    def __call__(self, weights: Weights, batches: Iterable[Batch]) -> dict[str, dict[str, Any]]:
         """By module. One that no gradient reaches, as in a frozen encoder, is left out."""
-        tallies = jax.device_get([self._tallies(weights, each) for each in batches])
+        tallies = []
+        for batch in batches:
+            tallies.append(jax.device_get(self._tallies(weights, batch)))
+            if not any(0 < sum(each[name][-2] for each in tallies) < _ENOUGH_TOKENS for name in self._zeros):
+                break
         means = {name: np.mean([each[name] for each in tallies], 0, float) for name in self._zeros}
         return {name.removesuffix(_TALLY): _summary(each) for name, each in means.items() if each.any()}
 
@@ -82,7 +88,7 @@ def _summary(tally: np.ndarray) -> dict[str, Any]:
     return {
         "never_active": float(np.mean(rates == 0)),
         "mean_rate": float(rates.mean()),
-        "rates": np.histogram(rates, BINS, (0, 1))[0].tolist(),
+        "rates": np.histogram(rates, _BINS, (0, 1))[0].tolist(),
         "gradient": float(np.sqrt(below[-1])),
         "gradient_passed": float(np.sqrt(below[-1] / above[-1])),
     }

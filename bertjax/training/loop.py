@@ -27,7 +27,7 @@ from bertjax.training.task import Task
 from bertjax.weights import Weights
 
 _STEPS_AHEAD = 2
-_DIAGNOSED_STEPS = 2
+_MOST_DIAGNOSED_STEPS = 64
 
 
 class Diverged(UsageError):
@@ -124,7 +124,7 @@ class Trainer:
 
     def diagnose(self, weights: Weights, steps: range) -> dict[str, Any]:
         """The activations on the batches of the first few of `steps`."""
-        return self._diagnostics(weights, [self._batch(each) for each in steps[:_DIAGNOSED_STEPS]])
+        return self._diagnostics(weights, map(self._batch, steps[:_MOST_DIAGNOSED_STEPS]))
 
     def score(self, weights: Weights, rows: int, build: Callable[[np.ndarray], Batch]) -> dict[str, float]:
         """The mean of each metric over the targets of the rows that `build` makes from their numbers."""

@@ -7,13 +7,12 @@ from etils.epath import Path
 
 from bertjax import cost, hosts, inference, runs, runtime
 from bertjax.bert import Bert, load
-from bertjax.config import ModelConfig, TaskConfig, TaskName
+from bertjax.config import ModelConfig, TaskConfig
 from bertjax.data import tfds
 from bertjax.data.batching import Epochs
 from bertjax.data.examples import Example, chunks, fingerprint, hold_out
 from bertjax.data.labels import Numbering
 from bertjax.data.units import Unit
-from bertjax.errors import require
 from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.heads import abstract_network
@@ -21,7 +20,7 @@ from bertjax.presets import FinetuneRecipe, finetune_cadence, finetune_model, fi
 from bertjax.reuse import reused
 from bertjax.settings import FinetuneSettings
 from bertjax.tasks.base import LabelledTask
-from bertjax.tasks.catalog import TASKS, task_for
+from bertjax.tasks.catalog import get_task, task_for
 from bertjax.tasks.finetuning import Finetuning
 from bertjax.tokenizer import Tokenizer
 from bertjax.training.fit import Run, Stage
@@ -34,7 +33,7 @@ _TOKENS = "encoder.embeddings.tokens"
 
 
 def finetune(
-    model: PathLike | Bert, *, task: TaskName, train: Any, dev: Any = None, out: PathLike, **settings: Any
+    model: PathLike | Bert, *, task: str, train: Any, dev: Any = None, out: PathLike, **settings: Any
 ) -> Bert:
     """Fine-tune in the folder `out`, or resume the run that is there. Returns the best epoch's model.
 
@@ -42,7 +41,7 @@ def finetune(
     tenth of `train` is held out. `settings` are the fields of `FinetuneSettings`.
     """
     chosen, folder = FinetuneSettings.given(settings), as_path(out)
-    _require_known(task)
+    get_task(task)  # So that a mistake shows before a model is fetched.
     runtime.set_up()
     hosts.connect(chosen)
     with runs.claimed(folder):
@@ -115,19 +114,12 @@ def _announce(recipe: FinetuneRecipe) -> None:
         log.info("So few steps may teach it little. With little data, raise --epochs or lower --batch-size.")
 
 
-def _require_known(task: str) -> None:
-    require(task in list(TASKS), f"task must be one of {', '.join(TASKS)}, not {task!r}.")
-
-
-def unlearnt(
-    name: TaskName, tokenizer: Tokenizer, model: ModelConfig, chosen: FinetuneSettings
-) -> LabelledTask:
+def unlearnt(name: str, tokenizer: Tokenizer, model: ModelConfig, chosen: FinetuneSettings) -> LabelledTask:
     """The task as far as the settings decide it."""
-    _require_known(name)
     named = (chosen.text_column or "", chosen.pair_column) if chosen.pair_column else (chosen.text_column,)
     config = TaskConfig(
         name,
-        chosen.max_len or min(TASKS[name].max_len, model.max_positions),
+        chosen.max_len or min(get_task(name).max_len, model.max_positions),
         chosen.stride,
         text_columns=tuple(each for each in named if each is not None),
         label_column=chosen.label_column,

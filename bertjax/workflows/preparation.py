@@ -10,6 +10,7 @@ from typing import Any
 
 from etils.epath import Path
 
+from bertjax import __version__
 from bertjax.data import tfds
 from bertjax.data.bundles import Chunk, Share, bundled, over_chunks, shares_of
 from bertjax.data.corpus import FORMAT_VERSION, MANIFEST, Corpus, is_corpus
@@ -93,7 +94,9 @@ def build_corpus(
             return _already_prepared(out, origin, settings)
 
         tokenizer = tokenizer or _vocabulary(train.sources, settings, work / origin)
-        parts = Parts(work, tokenizer, [_hash(each, tokenizer.fingerprint, rules) for each in contents])
+        # Another release may read or cut the same text otherwise.
+        keys = [_hash(each, tokenizer.fingerprint, rules, __version__) for each in contents]
+        parts = Parts(work, tokenizer, keys)
         log.info("Tokenizing." if own or others else "Joining the corpora.")
         parts.make(own + others)
         with new_folder(out, MANIFEST) as folder:

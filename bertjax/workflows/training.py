@@ -48,6 +48,8 @@ def train(
     with jax.default_matmul_precision("highest"):
         first = jax.jit(loss)(model, inputs[:8], labels[:8])
     require(first.shape == (len(labels[:8]),), "loss must give one number for each example, not their mean.")
+    # Scores too, so that those of another function or other held-out data are not mixed with the run's.
+    signature = [*first.tolist(), *map(float, score(model).values())]
     warm_up = chosen.steps // 10 if chosen.warmup_steps is None else chosen.warmup_steps
     optimizer = OptimizerConfig(chosen.steps, chosen.lr, warm_up, chosen.weight_decay)
     digest = hashlib.sha256(np.ascontiguousarray(inputs).data)
@@ -56,7 +58,7 @@ def train(
     described |= {"batch_size": chosen.batch_size, "train": digest.hexdigest()[:16]}
 
     with runs.claimed(folder):
-        runs.open_own_run(folder, described | {"first_loss": first.tolist()})
+        runs.open_own_run(folder, described | {"first_loss": signature})
         layout = Layout.of_all_hosts()
 
         def scores(weights: Weights, _: bool) -> dict[str, float]:

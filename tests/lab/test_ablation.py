@@ -65,9 +65,10 @@ def test_a_finished_study_trains_nothing_and_refuses_other_settings(study, table
     folder, results, _, again = study
     before = files_of(folder)
     monkeypatch.setattr(Trainer, "steps", None)
-    assert again().table == results.table
+    assert again().table == again(seeds=1).table == results.table
     for changes, message in [
         ({"steps": 21}, "steps=20, not 21 for a"),
+        ({"arms": ARMS | {"a": {"precision": "float32"}}}, "precision=None, not float32"),
         ({"arms": {"a": {}}}, "a place for same"),
         ({"arms": ARMS | {"a": {"finetune": {"lr": 1}}}}, "lr=None, not 1 for a"),
         (
@@ -149,7 +150,18 @@ def test_a_mistake_in_a_study_shows_before_anything_is_written(corpus, tmp_path,
     assert not (tmp_path / "out").exists()
 
 
-def test_so_does_one_in_a_tasks_file(corpus, tmp_path):
+def test_two_functions_of_one_name_are_not_taken_for_each_other(corpus, tmp_path):
+    def sloped(slope):
+        def leaky(x):
+            return jnp.maximum(x, slope * x)
+
+        return {"activation": leaky}
+
+    with pytest.raises(bj.UsageError, match="two activations are named leaky"):
+        bj.ablate({"a": sloped(0.1), "b": sloped(0.2)}, corpus, out=tmp_path)
+
+
+def test_a_mistake_in_a_tasks_file_shows_before_any_pretraining(corpus, tmp_path):
     with pytest.raises(bj.UsageError, match=r"the task ner: .*missing\.txt"):
         bj.ablate("masking", corpus, out=tmp_path / "out", tasks={"ner": {"train": tmp_path / "missing.txt"}})
     assert not (tmp_path / "out").exists()

@@ -7,6 +7,8 @@ import pytest
 
 import bertjax as bj
 from bertjax import cli
+from bertjax.lab.results import Results
+from bertjax.lab.trials import Trial
 from tests.helpers import SMALL_RUN
 
 
@@ -53,3 +55,31 @@ def test_a_report_replaces_only_a_report_and_takes_unfinished_runs(run, tmp_path
         bj.report(run, out=tmp_path / "mine.html")
     with pytest.raises(bj.UsageError, match="neither a run nor a study"):
         bj.report(tmp_path, out=tmp_path / "new.html")
+
+
+def verdicts(measure, baseline, arm):
+    """Each is a score for each seed, with None for a run that diverged."""
+    trials = [
+        {
+            seed: Trial({}, [], {} if each is None else {measure: each}, diverged=each is None)
+            for seed, each in enumerate(scores)
+        }
+        for scores in (baseline, arm)
+    ]
+    return [(each.seeds, each.verdict) for each in Results("", dict(zip("ab", trials, strict=True))).table]
+
+
+@pytest.mark.parametrize(
+    ("measure", "verdict"),
+    [("rmse", "worse"), ("error_rate", "worse"), ("loss_exact_match", "better"), ("wer", "higher")],
+)
+def test_a_higher_score_is_called_better_only_where_it_is(measure, verdict):
+    assert verdicts(measure, [1, 1.1], [2, 2.11])[1] == (2, verdict)
+
+
+def test_seeds_that_diverged_are_never_left_out_of_a_comparison():
+    assert verdicts("loss", [5, 5.1, None], [4, 4.11, 9]) == [
+        (2, "diverged on 1 of 3 seeds"),
+        (3, "no baseline to pair with"),
+    ]
+    assert verdicts("loss", [5, 5.1], [4, 4.11, 9])[1] == (2, "better")

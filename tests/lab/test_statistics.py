@@ -23,6 +23,7 @@ def test_equal_arms_are_called_different_one_time_in_twenty():
     [
         ([0.9, 1.91, 2.9], True, "better"),
         ([0.9, 1.91, 2.9], False, "worse"),
+        ([0.9, 1.91, 2.9], None, "lower"),
         ([1, 2, 3], True, "no detectable difference"),
         ([1.1, 2.1, 3.1], True, "the seeds show no spread to judge by"),
         ([0], True, "one seed cannot tell"),
@@ -32,6 +33,6 @@ def test_pairing_finds_a_gap_far_smaller_than_the_seeds_spread(arm, lower_is_bet
     assert paired_difference(arm, [1, 2, 3][: len(arm)], lower_is_better).verdict == verdict
 
 
-@pytest.mark.parametrize(("target", "steps"), [(9, 100), (4.5, 150), (4, 200), (3.5, 375), (2, None)])
+@pytest.mark.parametrize(("target", "steps"), [(9, -np.inf), (4.5, 150), (4, 200), (3.5, 375), (2, np.inf)])
 def test_steps_to_a_loss_count_to_its_first_crossing(target, steps):
     assert steps_to_reach(target, [100, 200, 300, 400], [5, 4, 5, 3]) == steps

@@ -22,7 +22,7 @@ def test_an_own_model_learns_and_its_run_is_known_from_anothers(tmp_path):
         trained = fitted(model, tmp_path)
         np.testing.assert_allclose([*trained.kernel[:, 0], *trained.bias[...]], [1, -2, 3, 4], atol=0.01)
     assert model.bias[...] == 0 and bj.compare(tmp_path).arms[0]["loss"] < 1e-3
-    with pytest.raises(bj.UsageError, match="another model or loss"):
+    with pytest.raises(bj.UsageError, match="another model, loss or score"):
         fitted(model, tmp_path, lambda model, x, y: (jax.nn.relu(model(x))[:, 0] - y) ** 2)
     with pytest.raises(bj.UsageError, match="holds your own model"):
         bj.load(tmp_path)

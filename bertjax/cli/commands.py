@@ -1,11 +1,9 @@
-"""The command line: flags in, a workflow called, the result printed."""
+"""The commands: flags in, a workflow called, the result printed."""
 
-import gc
 import json as json_module
 import os
 import re
 import sys
-import threading
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -15,8 +13,7 @@ from typing import Annotated, Any
 import tyro
 
 import bertjax as bj
-from bertjax.config import TaskName
-from bertjax.errors import UsageError, require
+from bertjax.errors import require
 from bertjax.settings import (
     AblateSettings,
     EmbedSettings,
@@ -28,7 +25,6 @@ from bertjax.settings import (
     PretrainSettings,
 )
 
-_FLAT = tyro.conf.arg(name="")
 Json = Annotated[bool, tyro.conf.arg(help="Print the result as one JSON object.")]
 Model = Annotated[
     str, tyro.conf.arg(metavar="MODEL", help="A run folder, a Hugging Face folder or a Hub name.")
@@ -87,7 +83,7 @@ def prepare(
     out: str,
     valid: tuple[str, ...] = (),
     tokenizer: str | None = None,
-    settings: Annotated[PrepareSettings, _FLAT],
+    settings: PrepareSettings,
     json: Json = False,
 ) -> None:
     """Tokenize raw text into a corpus. The same command again goes on where it stopped.
@@ -111,7 +107,7 @@ def pretrain(
     *,
     out: str,
     init: str | None = None,
-    settings: Annotated[PretrainSettings, _FLAT],
+    settings: PretrainSettings,
     json: Json = False,
 ) -> None:
     """Pretrain a model. The same command again resumes it.
@@ -130,7 +126,7 @@ def plan(
     *,
     out: str | None = None,
     init: str | None = None,
-    settings: Annotated[PlanSettings, _FLAT],
+    settings: PlanSettings,
     json: Json = False,
 ) -> None:
     """Estimate the memory, time and cost of pretrain with the same flags.
@@ -150,17 +146,17 @@ def finetune(
     model: Model,
     /,
     *,
-    task: TaskName,
+    task: str,
     train: Annotated[list[str], tyro.conf.arg(metavar="FILE...")],
     dev: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FILE...")] = (),
     out: str,
-    settings: Annotated[FinetuneSettings, _FLAT],
+    settings: FinetuneSettings,
     json: Json = False,
 ) -> None:
     """Fine-tune a model on labelled examples. The same command again resumes it.
 
     Args:
-        task: A kind of task, or a GLUE task by name.
+        task: classify, regress, choice, squad, ner, or a GLUE task such as sst2.
         train: CSV, TSV, JSON, JSON Lines, Parquet or CoNLL files, a folder or glob, or tfds:NAME[:SPLIT].
         dev: Examples that choose the best epoch. Default: a tenth of --train is held out.
         out: The run's folder.
@@ -175,7 +171,7 @@ def evaluate(
     data: Annotated[list[str], tyro.conf.arg(metavar="DATA")],
     /,
     *,
-    settings: Annotated[EvaluateSettings, _FLAT],
+    settings: EvaluateSettings,
     json: Json = False,
 ) -> None:
     """Score a pretrained model on held-out text, or a fine-tuned one on labelled examples.
@@ -186,7 +182,7 @@ def evaluate(
     _show(bj.evaluate(model, _paths(data), **asdict(settings)), json)
 
 
-def predict(model: Model, file: File, /, *, settings: Annotated[PredictSettings, _FLAT]) -> None:
+def predict(model: Model, file: File, /, *, settings: PredictSettings) -> None:
     """Print a fine-tuned model's predictions as JSON Lines, one for each input, in order."""
     for each in bj.predict(model, file, **asdict(settings)):
         # Other scripts stay legible. The three escaped here would end a line for some readers.
@@ -195,9 +191,7 @@ def predict(model: Model, file: File, /, *, settings: Annotated[PredictSettings,
     sys.stdout.flush()
 
 
-def embed(
-    model: Model, file: File, /, *, out: str, settings: Annotated[EmbedSettings, _FLAT], json: Json = False
-) -> None:
+def embed(model: Model, file: File, /, *, out: str, settings: EmbedSettings, json: Json = False) -> None:
     """Write a vector for each text, in order.
 
     Args:
@@ -280,7 +274,7 @@ def ablate(
         tyro.conf.arg(metavar="TASK TRAIN [DEV] [NAME=VALUE...]"),
     ] = (),
     init: str | None = None,
-    settings: Annotated[AblateSettings, _FLAT],
+    settings: AblateSettings,
     json: Json = False,
 ) -> None:
     """Compare settings over paired seeds. The same command again resumes the study.
@@ -316,41 +310,16 @@ def report(
     _show_results(bj.report(runs, out=out, target_loss=target_loss), json)
 
 
-def _leave_soon(status: int) -> None:
-    """On its way out, JAX waits minutes for the other hosts. They may be waiting for this one to compute."""
-    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
-        timer = threading.Timer(10, os._exit, [status])
-        timer.daemon = True
-        timer.start()
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if list(arguments) == ["--version"]:
-        print(f"bertjax {bj.__version__}")
-        return
-    # By default Python walks all of JAX's objects again and again while examples are read.
-    gc.set_threshold(100_000)
-    commands = prepare, pretrain, plan, finetune, evaluate, predict, embed, fill_mask, export, ablate, report
-    try:
-        tyro.extras.subcommand_cli_from_dict(
-            {each.__name__.replace("_", "-"): each for each in commands},
-            prog="bertjax",
-            description="From raw text to a pretrained and fine-tuned BERT, on JAX.",
-            args=arguments,
-            config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
-        )
-    except BrokenPipeError:  # As when `head` has read enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except (UsageError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        _leave_soon(2)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        _leave_soon(130)
-        sys.exit(130)
-    except Exception:
-        _leave_soon(1)
-        raise
+EXAMPLES: dict[Callable[..., None], str] = {
+    prepare: "prepare my_documents/ --vocab-size 16000 --out corpus",
+    pretrain: "pretrain corpus --recipe fast --size mini --out runs/new",
+    plan: "plan --size base --steps 1000000 --accelerator v5e-16 --price 20",
+    finetune: "finetune runs/mini --task classify --train train.csv --out runs/tuned",
+    evaluate: "evaluate runs/reviews test.csv",
+    predict: "predict runs/reviews new.txt",
+    embed: "embed runs/mini new.txt --out vectors.npy",
+    fill_mask: "fill-mask runs/mini 'the [MASK] was signed in 1919.'",
+    export: "export runs/reviews --out reviews-hf",
+    ablate: "ablate activations corpus --recipe fast --steps 2000 --out study",
+    report: "report runs/mini runs/leaky --out report.html",
+}

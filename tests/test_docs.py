@@ -1,0 +1,144 @@
+"""The manual's commands and snippets, each block in a fresh folder, on toy files and shrunken models."""
+
+import bz2
+import random
+import re
+import shlex
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import bertjax as bj
+from bertjax import cli, files, presets
+from bertjax.cli.commands import EXAMPLES
+from bertjax.config import Settings
+from bertjax.lab.studies import STUDIES
+from tests.helpers import toy_sentence, toy_text
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ELSEWHERE = re.compile(r"gs://|tfds:|--coordinator|SLURM|\bDATA/|\bMRPC/")
+"""Commands that need a cloud, a cluster or public data. Their flags are parsed, and no more."""
+
+
+def blocks(page, languages):
+    return re.findall(rf"```(?:{languages})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(block):
+    lines = (each.removeprefix("$ ") for each in block.replace("\\\n", " ").splitlines())
+    return [
+        shlex.split(each.split(" > ")[0], comments=True)[1:] for each in lines if each.startswith("bertjax ")
+    ]
+
+
+SHELL = {
+    f"{page.stem}-{number}": each
+    for page in PAGES
+    for number, each in enumerate(filter(commands, blocks(page, "sh|console")))
+} | {"help": "\n".join(f"bertjax {each}" for each in EXAMPLES.values())}
+PYTHON = {f"{page.stem}-{n}": each for page in PAGES for n, each in enumerate(blocks(page, "python"))}
+
+
+@pytest.fixture(scope="module")
+def shrunken():
+    given, toy = Settings.given.__func__, {"steps": 2, "batch_size": 8, "seeds": 1, "epochs": 1, "workers": 1}
+
+    def small(cls, values):
+        if cls.__module__ == "bertjax.settings" and cls.__name__ not in ("PlanSettings", "AblateSettings"):
+            values = values | {name: each for name, each in toy.items() if name in cls.__dataclass_fields__}
+        return given(cls, values)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Settings, "given", classmethod(small))
+        patch.setattr(presets, "SIZES", dict.fromkeys(presets.SIZES, (1, 16)))
+        for name, arms in list(STUDIES.items()):
+            patch.setitem(STUDIES, name, lambda model, arms=arms: dict(list(arms(model).items())[:1]))
+        yield
+
+
+@pytest.fixture(scope="module")
+def home(shrunken, tmp_path_factory):
+    """What the manual takes a user to have."""
+    folder, rng = tmp_path_factory.mktemp("home"), random.Random(0)
+    names = "my_documents/a held_out/a wiki/AA/wiki_00 wikipedia/a aozora/a train/a valid/a sample_text.txt"
+    for seed, name in enumerate(names.split()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(toy_text(seed=seed))
+    (folder / "wiki/AA/wiki_00.bz2").write_bytes(bz2.compress(toy_text().encode()))
+    with zipfile.ZipFile(folder / "letters.zip", "w") as archive:
+        archive.writestr("a", toy_text())
+    for name in "train.csv", "dev.csv", "test.csv":
+        (folder / name).write_text(
+            "text,label\n" + "".join(f"{toy_sentence(rng, 4, 4)},{n % 2}\n" for n in range(20))
+        )
+    for name in "new.txt", "texts.txt":
+        (folder / name).write_text("bada kile\n")
+    (folder / "study.toml").write_text(blocks(ROOT / "docs/studies.md", "toml")[0])
+    corpus = bj.prepare(folder / "my_documents", out=folder / "corpus")
+    shutil.copy(corpus.path / "vocab.txt", folder)
+    bert = bj.pretrain(corpus, out=folder / "runs/mini")
+    shutil.copytree(folder / "runs/mini", folder / "runs/leaky")
+    bj.finetune(bert, task="classify", train=folder / "train.csv", out=folder / "runs/reviews")
+    for name in re.findall(r"(?:google-bert|google|sentence-transformers)/[\w-]+", str([SHELL, PYTHON])):
+        if not (folder / name).exists():
+            bert.export_hf(folder / name)
+    return folder
+
+
+@pytest.fixture
+def enter(home, tmp_path, monkeypatch):
+    def without_the_outputs_of(block):
+        shutil.copytree(home, tmp_path / "home")
+        monkeypatch.chdir(tmp_path / "home")
+        for name in re.findall(r'(?:--out |out=")([\w/-]+)', block):
+            shutil.rmtree(name, ignore_errors=True)
+
+    return without_the_outputs_of
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHELL)
+def test_commands(name, enter, monkeypatch):
+    enter(SHELL[name])
+    for words in commands(SHELL[name]):
+        if ELSEWHERE.search(SHELL[name] if "SLURM" in SHELL[name] else " ".join(words)):
+            with monkeypatch.context() as patch, pytest.raises(NotImplementedError):
+                patch.setattr(files, "as_path", str)
+                patch.setattr(bj, words[0], _reached, raising=False)
+                cli.main([re.sub(r"\$SLURM\w+", "0", each) for each in words])
+        else:
+            cli.main(words)
+
+
+def _reached(*_, **__):
+    raise NotImplementedError
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PYTHON)
+def test_snippets(name, enter):
+    enter(PYTHON[name])
+    exec(PYTHON[name], {"bj": bj, "__name__": "snippet"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_each_flag_that_the_manual_names_for_those_who_migrate_exists(capsys):
+    for example in EXAMPLES.values():
+        with pytest.raises(SystemExit):
+            cli.main([example.split()[0], "--help"])
+    shown = capsys.readouterr().out
+    ours = "".join(re.findall(r"^\|[^|]*\|(.*)", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE))
+    assert set(re.findall(r"--[\w-]+", ours)) - {"---"} <= set(re.findall(r"--[\w-]+", shown))
+    assert shown.count("Example: bertjax") == len(EXAMPLES) and "None" not in shown
