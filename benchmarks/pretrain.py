@@ -38,6 +38,7 @@ CONTENDERS = {
     "bertjax": "bertjax",
     "shipped": "transformers as shipped",
     "sparse": "transformers, masked logits only",
+    "compiled": "the same, under torch.compile",
 }
 
 
@@ -142,6 +143,8 @@ def run_transformers(job):
         return F.cross_entropy(words, labels[masked]) + F.cross_entropy(pairs, is_random)
 
     loss = shipped if job["contender"] == "shipped" else sparse
+    if job["contender"] == "compiled":
+        model.bert.compile()
     batches = [tensors(step) for step in range(WARM_UP_STEPS)]
 
     def steps():

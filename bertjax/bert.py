@@ -14,6 +14,7 @@ from bertjax.config import ModelConfig, RowConfig, TaskConfig
 from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path
 from bertjax.inference import Filler, Predictor
+from bertjax.messages import log
 from bertjax.model.heads import Network
 from bertjax.settings import EmbedSettings, InferenceSettings, PredictSettings
 from bertjax.tasks.base import Prediction, TextTask
@@ -33,6 +34,8 @@ class Bert:
     """What it was fine-tuned to do."""
     seq_len: int = RowConfig.seq_len
     """The row length at which it is scored unless told otherwise."""
+    trained_len: int | None = None
+    """The most tokens that it has seen at once, if known. Later positions hold only initial values."""
     summary: dict[str, Any] = field(default_factory=dict)
     """From `pretrain` or `finetune`: its step, its held-out scores and the run's speed."""
     _predictors: dict[Any, Predictor] = field(default_factory=dict, init=False)
@@ -41,6 +44,11 @@ class Bert:
     @property
     def config(self) -> ModelConfig:
         return self.network.encoder.config
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that it can make sense of."""
+        return self.trained_len or self.config.max_positions
 
     @property
     def parameters(self) -> int:
@@ -71,6 +79,7 @@ class Bert:
         ids.append(tokenizer.special_id("sep"))
         limit = self.config.max_positions
         require(len(ids) <= limit, f"the text has {len(ids)} tokens, and the model takes {limit}.")
+        self._warn_if_untrained(len(ids))
 
         if self.network not in self._fillers:
             self._fillers[self.network] = Filler(self.network)
@@ -124,11 +133,18 @@ class Bert:
     def embeddings(self, data: Any, **settings: Any) -> Iterator[Prediction]:
         """Each text's `vectors` as they are made, and its `tokens` if each has one."""
         chosen = EmbedSettings.given(settings)
-        reading = TaskConfig("classify", chosen.max_len or self.config.max_positions)
+        reading = TaskConfig("classify", chosen.max_len or self.longest)
+        self._warn_if_untrained(reading.max_len)
         layers = self.config.layer_numbers(chosen.layers)
         return self._run(
             Embedding(reading, self.tokenizer, chosen.pooling, layers, chosen.normalize), data, chosen
         )
+
+    def _warn_if_untrained(self, length: int) -> None:
+        if self.longest < length <= self.config.max_positions:
+            log.warning(
+                "this model has learnt only %d positions, and %d are asked for.", self.longest, length
+            )
 
     def _run(
         self, task: TextTask, data: Any, chosen: PredictSettings | EmbedSettings
@@ -146,7 +162,7 @@ class Bert:
 
     def export_hf(self, out: PathLike) -> None:
         """Write a new folder that transformers loads: safetensors, config and tokenizer."""
-        hf.export(self.network, self.tokenizer, self.task, as_path(out))
+        hf.export(self.network, self.tokenizer, self.task, self.longest, as_path(out))
 
 
 def load(model: PathLike | Bert) -> Bert:
@@ -156,6 +172,8 @@ def load(model: PathLike | Bert) -> Bert:
         return model
     if runs.is_run(as_path(model)):
         return Bert(*runs.load_run(as_path(model)))
-    network, tokenizer, task = hf.load(os.fspath(model))
+    network, tokenizer, task, trained_len = hf.load(os.fspath(model))
     network = with_weights(network, jax.device_put(weights_of(network)))
-    return Bert(network, tokenizer, task, min(RowConfig.seq_len, network.encoder.config.max_positions))
+    return Bert(
+        network, tokenizer, task, min(RowConfig.seq_len, network.encoder.config.max_positions), trained_len
+    )

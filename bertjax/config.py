@@ -161,7 +161,7 @@ class OptimizerConfig(Settings):
     embedding_rate: float = 1.0
     """The embeddings' share of Adam's rate."""
     position_rate: float = 1.0
-    """The positions' share of that."""
+    """The positions' share of that. Below 1, they have no weight decay."""
     frozen: tuple[str, ...] = ()
     """Weights whose names start with one of these stay as they are."""
 
@@ -177,9 +177,7 @@ class HeadStart(Settings):
     """What a new model's weights hold before its first step."""
 
     neighbours: bool = True
-    """The first layer's heads look at the tokens nearby."""
-    matching: bool = True
-    """In a model for pairs, some of them also look for like tokens."""
+    """The first layer's heads look at the tokens nearby and, in a model for pairs, for like tokens."""
     word_vectors: bool = True
     """Tokens that have like neighbours in the corpus have like embeddings."""
     frequencies: bool = True

@@ -16,7 +16,8 @@ from safetensors import numpy as safetensors
 
 from bertjax.config import ModelConfig, TaskConfig
 from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, is_local, model_folder, new_folder, read_json, write_json
+from bertjax.files import PathLike, is_local, new_folder, read_json, write_json
+from bertjax.hub import model_folder
 from bertjax.messages import log
 from bertjax.model.heads import Network, abstract_network
 from bertjax.tokenizer import FILES as TOKENIZER_FILES
@@ -96,7 +97,9 @@ def _oriented(name: str, array: Any) -> np.ndarray:
     return np.ascontiguousarray(np.asarray(array).T if name.endswith(".kernel") else array, np.float32)
 
 
-def export(network: Network, tokenizer: Tokenizer, task: TaskConfig | None, folder: Path) -> None:
+def export(
+    network: Network, tokenizer: Tokenizer, task: TaskConfig | None, longest: int, folder: Path
+) -> None:
     config = network.encoder.config
     _require_expressible(network)
     require(not task or task.kind in _TASKS, "transformers has no head for this task. Name yours KIND:NAME.")
@@ -118,7 +121,7 @@ def export(network: Network, tokenizer: Tokenizer, task: TaskConfig | None, fold
     if task:
         settings |= _task_settings(task, _head_mark(task.kind, tensors))
     # So that transformers cuts a text where bertjax does, and no sooner where bertjax uses windows.
-    limit = task.max_len if task and "sequence" in network.heads else config.max_positions
+    limit = task.max_len if task and "sequence" in network.heads else longest
     with new_folder(folder, "config.json") as staging:
         (staging / "model.safetensors").write_bytes(safetensors.save(tensors, {"format": "pt"}))
         tokenizer.save(staging, model_max_length=limit)
@@ -193,8 +196,8 @@ def _task(
     ), outputs
 
 
-def load(model: PathLike) -> tuple[Network, Tokenizer, TaskConfig | None]:
-    """The encoder, with whichever of the pooler and the heads the files hold."""
+def load(model: PathLike) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
+    """The encoder, with whichever of the pooler and the heads the files hold, and its longest text."""
     folder = model_folder(model, ["config.json", "model*.safetensors", *TOKENIZER_FILES])
     require((folder / "config.json").exists(), f"{model} is not a model: it has no run.json or config.json.")
     settings = read_json(folder / "config.json")
@@ -228,7 +231,13 @@ def load(model: PathLike) -> tuple[Network, Tokenizer, TaskConfig | None]:
     require(
         len(tokenizer) <= rows, f"{model} has {len(tokenizer):,} tokens but embeddings for only {rows:,}."
     )
-    return with_weights(network, weights), tokenizer, task
+    return with_weights(network, weights), tokenizer, task, _longest(folder, network.encoder.config)
+
+
+def _longest(folder: Path, config: ModelConfig) -> int:
+    file = folder / "tokenizer_config.json"
+    stated = read_json(file).get("model_max_length") if file.exists() else None
+    return min(stated, config.max_positions) if isinstance(stated, int) else config.max_positions
 
 
 def _require_plain_bert(model: PathLike, settings: dict[str, Any]) -> None:
@@ -253,7 +262,7 @@ def _read_tensors(model: PathLike, folder: Path) -> dict[str, np.ndarray]:
         files or flax_file.exists(),
         f"{model} has no model.safetensors or {_FLAX_FILE}. bertjax never opens pytorch_model.bin, because "
         "a pickle can run code. If you trust it, convert it and use the folder converted:\n  "
-        + _conversion_command(model),
+        + _conversion_command(model, folder),
     )
     try:
         if files:
@@ -278,13 +287,15 @@ def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
         return safetensors.load_file(file)
 
 
-def _conversion_command(model: PathLike) -> str:
+def _conversion_command(model: PathLike, folder: Path) -> str:
+    # Tensor by tensor: a model class would drop some of the file's heads, or make up others.
     script = (
-        "import sys, transformers as t; "
-        "[each.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2]) "
-        "for each in (t.AutoModelForPreTraining, t.AutoTokenizer)]"
+        "import shutil, sys, torch, safetensors.torch as s, transformers.utils as u; "
+        'w = torch.load(u.cached_file(sys.argv[1], "pytorch_model.bin"), "cpu", weights_only=True); '
+        'shutil.copytree(sys.argv[2], "converted"); '
+        's.save_file({k: w[k].contiguous().clone() for k in w}, "converted/model.safetensors")'
     )
-    return shlex.join(["python", "-c", script, os.fspath(model), "converted"])
+    return shlex.join(["python", "-c", script, os.fspath(model), os.fspath(folder)])
 
 
 def _tie(model: PathLike, tensors: dict[str, np.ndarray]) -> None:

@@ -81,6 +81,7 @@ def open_run(
     recipe: Recipe | FinetuneRecipe,
     heads: tuple[str, ...],
     tokenizer: Tokenizer,
+    start_len: int,
     **fingerprints: str | None,
 ) -> None:
     """Creates the run. Each host checks that it is its own, from the same data and initial weights."""
@@ -93,6 +94,7 @@ def open_run(
             "format_version": FORMAT_VERSION,
             "tokenizer": tokenizer.fingerprint,
             "head_names": heads,
+            "start_len": start_len,
             "activation_values": sample_values(recipe.model.activation),
         }
         with new_folder(folder, MANIFEST, _BESIDE) as staging:
@@ -165,8 +167,8 @@ def _change(name: str, before: Any, now: Any) -> str:
     return f"{name}={before}, not {now}"
 
 
-def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
-    """The network at the best checkpoint or else the latest, its tokenizer and task, and its row length."""
+def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int, int]:
+    """The fields of a `Bert`, at the best checkpoint or else the latest."""
     manifest = _manifest(folder)
     require("model" in manifest, f"{folder} holds your own model. The same `train` call returns it.")
     tokenizer = Tokenizer.load(folder)
@@ -183,9 +185,12 @@ def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
         step, _ = checkpoint.best_of(folder, step) or (step, None)
         weights = checkpoint.restore(folder, step, like)["weights"]
     except UsageError as error:
-        raise UsageError(f"{error} Its training command goes on from the checkpoint before.") from error
+        raise UsageError(
+            f"{error} If there is an earlier one, its training command goes on from that."
+        ) from error
     if unfinished:
         log.warning("%s is unfinished: these are its weights after step %d of %d.", folder, step, steps)
     in_phase2 = step > steps - (manifest.get("phase2_steps") or 0)
     seq_len = manifest["phase2_seq_len"] if in_phase2 else RowConfig(**manifest.get("rows", {})).seq_len
-    return with_weights(network, weights), tokenizer, task, seq_len
+    lengths = (task.max_len,) if task else (seq_len, manifest["rows"]["seq_len"])
+    return with_weights(network, weights), tokenizer, task, seq_len, max(manifest["start_len"], *lengths)

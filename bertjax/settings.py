@@ -23,7 +23,19 @@ from bertjax.errors import UsageError, require
 
 Pooling = Literal["mean", "cls", "tokens"]
 Format = Literal[
-    "auto", "text", "markdown", "wikiextractor", "wikitext", "aozora", "jsonl", "csv", "tsv", "parquet"
+    "auto",
+    "text",
+    "bert",
+    "markdown",
+    "wikiextractor",
+    "wikitext",
+    "wiki40b",
+    "aozora",
+    "gutenberg",
+    "jsonl",
+    "csv",
+    "tsv",
+    "parquet",
 ]
 
 
@@ -52,6 +64,8 @@ class PrepareSettings(Settings):
     """What a document is. Default: a record, a block in the original BERT layout, or else the file."""
     shard: str | None = None
     """I/N: prepare only part I of N, from 0. Give pretrain all the parts."""
+    some_shards: bool = False
+    """Join shards even if others of their set are missing."""
     workers: int | None = None
     """Processes to use. Default: one for each core."""
 
@@ -337,7 +351,7 @@ class FinetuneSettings(RunSettings, _Finetuning):
 @dataclass(frozen=True)
 class InferenceSettings(TextSettings):
     max_len: int | None = None
-    """Tokens in a text or a window. Default: as in fine-tuning, or all that the model takes."""
+    """Tokens in a text or a window. Default: as in fine-tuning, or all that the model has learnt."""
     batch_size: int | None = None
     """Packed rows at a time, which changes only speed and memory. Default: by the device."""
     precision: Precision = "float32"

@@ -15,7 +15,8 @@ from etils.epath import Path
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, as_path, model_folder, read_json, write_json
+from bertjax.files import PathLike, as_path, read_json, write_json
+from bertjax.hub import model_folder
 from bertjax.mecab import Mecab, is_japanese, mecab_of
 
 FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "added_tokens.json")

@@ -92,13 +92,14 @@ def _records(texts: Iterator[str], kind: str, unit: str | None, readings: Counte
     if unit or by_line == "wikitext":
         yield from _text(chain.from_iterable(map(lines_of, texts)), kind, unit, readings)
         return
-    readings["record"] += 1
+    within: Counter[str] = Counter()  # A record may be a whole book, with a markup of its own.
     for text in texts:
         if len(text) < PASSAGE_CHARACTERS and "\n" not in text and "\r" not in text and kind not in MARKUPS:
             yield cleaned(text).strip()
         else:
-            yield from _text(lines_of(text, spaces=kind == "markdown"), kind, "file", Counter())
+            yield from _text(lines_of(text, spaces=kind == "markdown"), kind, "file", within)
         yield None
+    readings.update(["record", *(each for each in within if each in MARKUPS and kind == "auto")])
 
 
 def _text(lines: Iterator[str], kind: str, unit: str | None, readings: Counter[str]) -> Passages:

@@ -7,12 +7,11 @@ import numpy as np
 
 from bertjax.data.bundles import Bundle
 from bertjax.data.corpus import Corpus
-from bertjax.data.holdout import hold_out
+from bertjax.data.holdout import cut_ending, hold_out
 from bertjax.data.parts import Parts
 from bertjax.data.source import no_text
 from bertjax.data.writer import CorpusWriter
-from bertjax.errors import require
-from bertjax.messages import log
+from bertjax.errors import UsageError, require
 
 
 class Given(NamedTuple):
@@ -33,7 +32,6 @@ def join(
         if given.bundles and not len(numbers):
             raise no_text([share.source for each in given.bundles for share in each.shares])
 
-    _warn_of_missing_shards(training.corpora)
     for corpus in training.corpora:
         trained_on, held = writer.add_corpus(corpus)
         # If each shard has chosen text to hold out, all of it together would be too much.
@@ -51,9 +49,12 @@ def join(
 
 
 def _without_duplicates(writer: CorpusWriter, train: np.ndarray, valid: np.ndarray) -> dict[str, Any]:
-    documents, held = writer.distinct(train, valid)
+    documents, held, endings = writer.distinct(train, valid)
     require(len(documents) or not len(train), "every document is also held out. --valid must be other text.")
     how, kept = "given", len(documents) + len(held)
+    for document, tokens in endings.items():
+        documents, ending = cut_ending(writer.split(documents), document, tokens)
+        held = np.concatenate([held, ending])
     if not len(held):
         documents, held = hold_out(writer.split(documents))
         how = "ending" if len(documents) == kept else "chosen"
@@ -62,8 +63,11 @@ def _without_duplicates(writer: CorpusWriter, train: np.ndarray, valid: np.ndarr
     return manifest
 
 
-def _warn_of_missing_shards(corpora: list[Corpus]) -> None:
+def require_all_shards(corpora: list[Corpus]) -> None:
     shards = {tuple(each.manifest["shard"]) for each in corpora}
     if missing := sorted({(number, count) for _, count in shards for number in range(count)} - shards):
         shown = ", ".join(f"{number}/{count}" for number, count in missing)
-        log.warning("these shards are not among the corpora: %s.", shown)
+        raise UsageError(
+            f"these shards are not among the corpora: {shown}. Prepare them, or join the rest with "
+            "`prepare --some-shards`."
+        )

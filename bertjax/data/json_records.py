@@ -60,7 +60,8 @@ def records_in(name: str, document: Any) -> Placed:
             f"{name} has the splits {', '.join(map(str, document))}. Give one of them.",
         )
         wrapped = [v for k, v in document.items() if key(k) in ("data", "rows", "records", "examples")]
-        one_sentence = any(isinstance(each, str) for each in document.get("tokens") or ())
+        tokens = document.get("tokens")
+        one_sentence = isinstance(tokens, list) and any(isinstance(each, str) for each in tokens)
         if wrapped and isinstance(wrapped[0], list):
             document = wrapped[0]
         elif values and all(isinstance(each, Mapping) for each in values):  # As pandas writes by default.

@@ -190,5 +190,10 @@ MARKUPS = {
         _gutenberg,
         lambda top: any(map(_GUTENBERG_START.match, top)),
     ),
+    "bert": Markup(
+        "the original BERT layout, a document per block of lines",
+        lambda lines: plain_text(lines, "block", wrapped=False),
+        lambda top: False,
+    ),
     "markdown": Markup("Markdown, a document per file", _markdown, lambda top: False),
 }

@@ -12,7 +12,7 @@ import numpy as np
 
 from bertjax.data.bundles import Bundle, Chunk, over_chunks
 from bertjax.data.sentences import split_sentences
-from bertjax.data.spellings import Encoder
+from bertjax.data.spellings import CachedTokenizer
 from bertjax.messages import log
 from bertjax.tokenizer import Tokenizer
 
@@ -62,8 +62,8 @@ class Parts:
         return self._folder / f"{self._keys[bundle]}.json"
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self._tokenizer)
+    def _encoder(self) -> CachedTokenizer:
+        return CachedTokenizer(self._tokenizer)
 
     def _write(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         """Returns them without their text."""
@@ -87,7 +87,7 @@ class Parts:
         draft.replace(path)
 
 
-def _tokenized(passages: list[str | None], encoder: Encoder) -> Part:
+def _tokenized(passages: list[str | None], encoder: CachedTokenizer) -> Part:
     sentences: list[str] = []
     ends: list[int] = []
     for passage in passages:

@@ -86,8 +86,8 @@ class Source:
         with self.open() as text:
             start = text.readline(4096) + text.readline(4096)
         # UTF-16 and binary files can pass for UTF-8, but they show a NUL at once. Later ones are noise.
-        if "\0" in start or "\x1b$B" in start:
-            raise self.undecodable(": it has NUL bytes or ISO-2022-JP's escapes at its start")
+        if "\0" in start:
+            raise self.undecodable()
         return start.removeprefix("\ufeff")
 
     def lines(self, limit: int = MAX_LINE) -> Iterator[str]:
@@ -100,9 +100,9 @@ class Source:
                     raise self.undecodable()
                 yield line.removeprefix("\ufeff")
 
-    def undecodable(self, sign: str = "") -> UsageError:
+    def undecodable(self) -> UsageError:
         return UsageError(
-            f"{self.name} is not {self.encoding} text{sign}. If it is text, give its --encoding (such as "
+            f"{self.name} is not {self.encoding} text. If it is text, give its --encoding (such as "
             "utf-16, cp1252, shift_jis or, from Windows, cp932). For pretraining, prepare takes it."
         )
 

@@ -72,7 +72,7 @@ def _size(spellings: Iterable[str]) -> int:
     return sum(_BYTES_PER_ENTRY + 4 * len(each) for each in spellings)
 
 
-class Encoder:
+class CachedTokenizer:
     """Gives the tokenizer's ids, several times as fast."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

@@ -20,6 +20,7 @@ from bertjax.settings import TextSettings
 
 _PARQUET, _JSON, _SPREADSHEET = (".parquet", ".pq"), (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 TABLE_SUFFIXES = _PARQUET + _JSON + _SPREADSHEET
+_SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|dev|val(?:id(?:ation)?)?|test)(?![a-z])")
 _LIST_CELL = re.compile(r'[,;\t]"?\[[][{"\']')
 
 Plain = Literal["lines", "delimited", "conll"]
@@ -52,10 +53,21 @@ def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterat
         found = find_sources(data if several else [data], settings.encoding)
         for corpus in found.corpora:
             raise UsageError(f"{corpus} is a prepared corpus, which is only for pretraining.")
+        if expected.labelled and not several:
+            _require_one_split(data, found.sources)
         for source in found.sources:
             yield read_table(source, source.suffix, settings, expected)
     else:
         yield python_table(data, expected.listed)
+
+
+def _require_one_split(name: object, sources: list[Source]) -> None:
+    """A dataset's folder would mix what is scored into what is learnt."""
+    splits, shared = {}, os.path.commonpath([each.name for each in sources])
+    for source in sources:
+        if words := _SPLIT.findall(os.path.relpath(source.name, shared).lower()):
+            splits[words[-1][:3].replace("val", "dev")] = source.name
+    require(len(splits) < 2, f"{name} holds several splits: {', '.join(splits.values())}. Name one of them.")
 
 
 def python_table(data: Any, listed: Sequence[str]) -> Table:

@@ -44,7 +44,7 @@ def sources(name: str) -> list[Source]:
         script = "import sys, tensorflow_datasets as tfds; tfds.data_source(sys.argv[1])"
         raise UsageError(
             f"{dataset} is not prepared in {folder}. Name the folder that holds it in TFDS_DATA_DIR, or "
-            f"download it:\n  {shlex.join(['python', '-c', script, dataset])}"
+            f"download it (the largest need Apache Beam):\n  {shlex.join(['python', '-c', script, dataset])}"
         ) from None
     try:
         files = builder.info.splits[split].file_instructions

@@ -28,6 +28,8 @@ class CorpusWriter:
         self._tokens = self._sentences = self._unknown = 0
         self._borders, self._hashes = array("q", [0]), bytearray()
         self._digests: dict[str, Any] = {}
+        self._endings: dict[int, int] = {}
+        """By a document's hash, the tokens at its end that a joined corpus holds out."""
         self._append("sentences.bin", np.zeros(1, OFFSET))
 
     def add(self, parts: Iterable[Part]) -> np.ndarray:
@@ -54,19 +56,35 @@ class CorpusWriter:
         """Returns the numbers of its training documents, and of its held-out ones."""
         first = self._sentences
         train, valid = np.array(corpus.train.documents), np.asarray(corpus.valid.documents)
+        cut = np.zeros(len(train), bool)
         if corpus.manifest["held_out"] == "ending":  # Whole again, so that a copy of it is known for one.
-            train[train[:, 1] == valid[0, 0], 1], valid = valid[0, 1], valid[:0]
+            cut = train[:, 1] == valid[0, 0]
+            train[cut, 1], valid = valid[0, 1], valid[:0]
         self.add(_parts_of(corpus.train, np.concatenate([train, valid])))
         borders = np.array(self._borders)
-        return np.searchsorted(borders, train[:, 0] + first), np.searchsorted(borders, valid[:, 0] + first)
+        trained_on, held = (np.searchsorted(borders, each[:, 0] + first) for each in (train, valid))
+        if corpus.manifest["shard"][1] == 1:
+            self._endings |= dict.fromkeys(
+                self._hashed(trained_on[cut]).tolist(), corpus.summary["valid_tokens"]
+            )
+        return trained_on, held
 
-    def distinct(self, train: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sentence ranges of these documents, each text once. One that is in both is held out."""
+    def _hashed(self, documents: np.ndarray) -> np.ndarray:
+        return np.frombuffer(self._hashes, np.uint64)[documents]
+
+    def distinct(self, train: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[int, int]]:
+        """The sentence ranges of these documents, each text once. One that is in both is held out.
+
+        Then, by their place among the first, the tokens that some must still give up at their ends.
+        """
         numbers = np.concatenate([valid, train])
-        kept = np.sort(np.unique(np.frombuffer(self._hashes, np.uint64)[numbers], return_index=True)[1])
+        kept = np.sort(np.unique(self._hashed(numbers), return_index=True)[1])
         borders = np.array(self._borders)
         ranges = np.stack([borders[numbers[kept]], borders[numbers[kept] + 1]], axis=1)
-        return ranges[kept >= len(valid)], ranges[kept < len(valid)]
+        hashes = self._hashed(numbers[kept[kept >= len(valid)]])
+        places = np.flatnonzero(np.isin(hashes, np.array(list(self._endings), np.uint64))).tolist()
+        endings = {each: self._endings[int(hashes[each])] for each in places}
+        return ranges[kept >= len(valid)], ranges[kept < len(valid)], endings
 
     def split(self, documents: np.ndarray) -> Split:
         tokens = np.asarray(np.memmap(self._folder / "tokens.bin", token_type(self._tokenizer), "r"))

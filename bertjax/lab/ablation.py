@@ -29,7 +29,7 @@ from bertjax.training import checkpoint
 from bertjax.training.loop import Diverged
 from bertjax.training.metrics import read_result, save_result
 from bertjax.workflows.common import open_corpus, weights_fingerprint
-from bertjax.workflows.finetuning import finetune, read_examples, unlearnt
+from bertjax.workflows.finetuning import finetune, read_examples, task_from_settings
 from bertjax.workflows.pretraining import pretrain, recipe_for
 
 _SCORES_IN_A_RUN = 5
@@ -179,7 +179,7 @@ class _Study:
             "train" in given and "seed" not in given, "it needs `train`, and takes its seeds from the study."
         )
         chosen = FinetuneSettings.given(_without(given, "task", "train", "dev"))
-        job = unlearnt(given.get("task", name), tokenizer, model, chosen)
+        job = task_from_settings(given.get("task", name), tokenizer, model, chosen)
         job, train, dev = hosts.together(lambda: read_examples(job, given["train"], given.get("dev"), chosen))
         job.check(train + dev)
         settings = _without(asdict(chosen), *_OF_MACHINES, "save_every", "encoding", "header")

@@ -15,7 +15,15 @@ FORMAT_VERSION = 1
 MANIFEST = "study.json"
 PRETRAINING = "pretraining"
 _NOT_SCORES = "step", "tokens_per_second", "scored_on", "diverged"
-_NOT_SETTINGS = "format_version", "head_names", "activation_values", "tokenizer", "first_loss", "seed"
+_NOT_SETTINGS = (
+    "format_version",
+    "head_names",
+    "start_len",
+    "activation_values",
+    "tokenizer",
+    "first_loss",
+    "seed",
+)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def with_head_start(
         weights["heads.mlm.bias"][:] = np.log(counts / counts.sum())
     if waves:
         _look_at_neighbours(weights, model, _frequencies(waves, model.max_positions), length)
-    if parts.matching and model.pooler:
+    if model.pooler:
         _look_for_the_same_token(weights, model, 2 * waves)
     # So that the embeddings reach the top of a deep model.
     for name in weights:

@@ -18,6 +18,7 @@ from bertjax.data.labels import Numbering
 from bertjax.data.tables import Expected, Plain, Record, read_tables
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
+from bertjax.model.dropout import Noise
 from bertjax.model.heads import Network
 from bertjax.settings import TableSettings, TextSettings
 from bertjax.tokenizer import Tokenizer
@@ -70,9 +71,9 @@ class TextTask(ABC):
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         """The units' labels and weights matter only in `training`."""
 
-    def forward(self, network: Network, inputs: Inputs, columns: Array) -> Array:
-        """[rows, slots, outputs]."""
-        return network(inputs, {self.head: columns})[self.head]
+    def forward(self, network: Network, inputs: Inputs, columns: Array, noise: Noise | None = None) -> Array:
+        """[rows, slots, outputs]. In training there is `noise`, for dropout."""
+        return network(inputs, {self.head: columns}, noise)[self.head]
 
     @abstractmethod
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:

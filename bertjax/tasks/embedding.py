@@ -11,6 +11,7 @@ from bertjax.batch import Inputs
 from bertjax.data.columns import Columns
 from bertjax.data.examples import Example
 from bertjax.data.units import Unit
+from bertjax.model.dropout import Noise
 from bertjax.model.heads import Network
 from bertjax.model.layers import gather, last_columns, same_sequence
 from bertjax.settings import Pooling, TextSettings
@@ -44,7 +45,7 @@ class Embedding(TextTask):
             columns = range(len(ids) if self.every_token else 1)
             yield Encoded([Unit(ids, parts, columns, columns, columns)], cut)
 
-    def forward(self, network: Network, inputs: Inputs, columns: Array) -> Array:
+    def forward(self, network: Network, inputs: Inputs, columns: Array, noise: Noise | None = None) -> Array:
         encoder, sequence_ids = network.encoder, jnp.asarray(inputs.sequence_ids)
         if self.pooling == "cls" and encoder.config.causal:
             columns = last_columns(sequence_ids, columns)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import jax.numpy as jnp
 import numpy as np
 
 from bertjax.batch import Batch
@@ -11,6 +12,7 @@ from bertjax.data.units import Unit, lay_out
 from bertjax.model.dropout import Noise
 from bertjax.model.heads import Network
 from bertjax.tasks.base import LabelledTask
+from bertjax.tasks.catalog import TASKS
 from bertjax.training.task import Measures, Randomness
 
 
@@ -21,8 +23,13 @@ class Finetuning:
     epochs: Epochs
 
     @cached_property
-    def tokens(self) -> np.ndarray:
-        """The ids that occur, in order. Batches number tokens by their place here."""
+    def tokens(self) -> np.ndarray | None:
+        """The ids that occur, in order. Batches number tokens by their place here.
+
+        None for a user's task, which may read or change the ids and so must get the true ones.
+        """
+        if self.task.config.name not in TASKS:
+            return None
         return np.flatnonzero(
             np.bincount(np.frombuffer(b"".join(each.token_ids for each in self.units), "i"))
         )
@@ -33,11 +40,14 @@ class Finetuning:
 
     def batch(self, step: int, rows: np.ndarray) -> Batch:
         inputs, targets = lay_out(self.units, self.epochs.placement(step))
-        renumbered = np.searchsorted(self.tokens, inputs.token_ids).astype(np.int32)
-        return Batch(inputs._replace(token_ids=renumbered), {self.task.head: targets}).only(rows)
+        if self.tokens is not None:
+            inputs = inputs._replace(
+                token_ids=np.searchsorted(self.tokens, inputs.token_ids).astype(np.int32)
+            )
+        return Batch(inputs, {self.task.head: targets}).only(rows)
 
     def measure(self, network: Network, batch: Batch, randomness: Randomness | None) -> Measures:
         ((head, targets),) = batch.targets.items()
         noise = None if randomness is None else Noise.for_step(*randomness)
-        logits = network(batch.inputs, {head: targets.positions}, noise)[head]
+        logits = self.task.forward(network, batch.inputs, jnp.asarray(targets.positions), noise)
         return {head: {"loss": self.task.loss(logits, batch.inputs, targets)}}

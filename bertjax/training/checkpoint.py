@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ def _checkpoints(run: Path) -> Path:
 
 
 def _steps(run: Path) -> list[int]:
-    return sorted(ocp.utils.checkpoint_steps(_checkpoints(run)))
+    return sorted(ocp.step.checkpoint_steps(_checkpoints(run)))
 
 
 def latest_step(run: Path) -> int:
@@ -189,9 +189,10 @@ class Saver:
     def _prune(self) -> None:
         steps = _steps(self._run)
         kept = set(steps[-self.keep :])
-        for step in steps[-self.keep :]:
-            with suppress(UsageError):  # A damaged one needs nothing kept for it.
-                kept.add((best_of(self._run, step) or (step,))[0])
+        try:
+            kept |= {best.step for step in kept if (best := best_of(self._run, step))}
+        except UsageError:  # The fault may pass, and any checkpoint may be the best one.
+            return
         for step in set(steps) - kept:
             (_checkpoints(self._run) / str(step)).rmtree()
 

@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from bertjax import hosts
-from bertjax.files import is_local, read_json, write_json
+from bertjax.files import is_local, read_json, replace_text, write_json
 
 FILE, _RESULT = "metrics.jsonl", "result.json"
 Record = dict[str, Any]
@@ -53,9 +53,7 @@ class MetricsLog:
         self._folder, self._bucket = folder, bucket
         self._uploaded: dict[Path, int] = {}
         self._next_upload = 0.0
-        draft = folder / f".{FILE}"
-        draft.write_text("".join(json.dumps(each) + "\n" for each in kept))
-        draft.replace(folder / FILE)
+        replace_text(folder / FILE, "".join(json.dumps(each) + "\n" for each in kept))
         self._lines = (folder / FILE).open("a")
         # Not a SummaryWriter: those import PyTorch or TensorFlow wherever one is installed.
         self.board.mkdir(exist_ok=True)

@@ -46,7 +46,7 @@ def finetune(
     hosts.connect(chosen)
     with runs.claimed(folder):
         start = hosts.together(lambda: load(model))
-        job = unlearnt(task, start.tokenizer, start.config, chosen)
+        job = task_from_settings(task, start.tokenizer, start.config, chosen)
         examples = hosts.together(lambda: read_examples(job, train, dev, chosen))
         return _train(start, *examples, chosen, folder)
 
@@ -72,7 +72,9 @@ def _train(
     rows, length, slots = epochs.shape
     way = arrange(cost.Work(shape, rows, length, predicted=0, read=slots), chosen)
     recipe = FinetuneRecipe(shape, job.config, optimizer, chosen.batch_size, chosen.epochs, chosen.seed)
-    runs.open_run(folder, recipe, (job.head,), start.tokenizer, start=weights_fingerprint(start), **data)
+    runs.open_run(
+        folder, recipe, (job.head,), start.tokenizer, start.longest, start=weights_fingerprint(start), **data
+    )
 
     activation = start.network.encoder.activation
     network = abstract_network(shape, [job.head], activation=activation)
@@ -91,7 +93,7 @@ def _train(
         lambda weights, _: predictor.score(held, trainer.layout.collect(weights)),
         None if shape.features else way.mfu_per_token,
     )
-    used = UsedRows(_TOKENS, known[_TOKENS], batches.tokens, optimizer)
+    used = None if batches.tokens is None else UsedRows(_TOKENS, known[_TOKENS], batches.tokens, optimizer)
     cadence = finetune_cadence(chosen, epochs.per_epoch)
     run = Run(
         folder, [stage], optimizer, chosen.seed, cadence, job.metrics[0], used=used, scored_on=data["dev"]
@@ -99,7 +101,8 @@ def _train(
     weights, result = run.fit(lambda: initial_weights(network, chosen.seed, known))
     best = result["step"] // epochs.per_epoch
     log.info("Kept epoch %d of %d, which has the best dev %s.", best, chosen.epochs, job.metrics[0])
-    tuned = Bert(with_weights(network, weights), start.tokenizer, job.config)
+    longest = max(start.longest, job.config.max_len)
+    tuned = Bert(with_weights(network, weights), start.tokenizer, job.config, trained_len=longest)
     tuned.summary = {"train_examples": len(training), "dev_examples": len(held), "best_epoch": best} | result
     return tuned
 
@@ -114,7 +117,9 @@ def _announce(recipe: FinetuneRecipe) -> None:
         log.info("So few steps may teach it little. With little data, raise --epochs or lower --batch-size.")
 
 
-def unlearnt(name: str, tokenizer: Tokenizer, model: ModelConfig, chosen: FinetuneSettings) -> LabelledTask:
+def task_from_settings(
+    name: str, tokenizer: Tokenizer, model: ModelConfig, chosen: FinetuneSettings
+) -> LabelledTask:
     """The task as far as the settings decide it."""
     named = (chosen.text_column or "", chosen.pair_column) if chosen.pair_column else (chosen.text_column,)
     config = TaskConfig(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
@@ -15,7 +15,7 @@ from bertjax.data import tfds
 from bertjax.data.bundles import Chunk, Share, bundled, over_chunks, shares_of
 from bertjax.data.corpus import FORMAT_VERSION, MANIFEST, Corpus, is_corpus
 from bertjax.data.documents import READINGS, texts_in
-from bertjax.data.joining import Given, join
+from bertjax.data.joining import Given, join, require_all_shards
 from bertjax.data.parts import Parts
 from bertjax.data.source import Source, no_text
 from bertjax.data.sources import Found, Sources, as_list, file_source, find_sources, is_name
@@ -77,6 +77,8 @@ def build_corpus(
             "every source is also in --valid. Held-out text must be other text.",
         )
         corpora = [[Corpus(path) for path in each.corpora] for each in (train, held)]
+        if not settings.some_shards:
+            require_all_shards(corpora[0])
         tokenizer = _given_tokenizer(tokenizer, corpora[0] + corpora[1], settings)
 
         own = bundled(shares_of(train.sources, *settings.shard_of), settings)
@@ -124,8 +126,13 @@ def _find(given: list[Any], scratch: Path, settings: PrepareSettings, exclude: P
             for text in texts_in(python_table(data, ["text"]), settings.text_field):
                 file.write(json.dumps({settings.text_field or "text": text}) + "\n")
         require(path.stat().length, "the data holds no text.")
-        found.sources.append(replace(file_source(path), name="the data.jsonl"))
+        found.sources.append(replace(file_source(path), name="the data", records=partial(_json_lines, path)))
     return found
+
+
+def _json_lines(path: Path) -> Iterator[Any]:
+    with path.open() as file:
+        yield from map(json.loads, file)
 
 
 def _given_tokenizer(
@@ -148,6 +155,7 @@ def _given_tokenizer(
 
 def _digests(sources: list[Source]) -> dict[Source, str]:
     with ThreadPoolExecutor() as threads:
+        # In batches, so that a million small files do not make a million futures.
         batches = (sources[start::32] for start in range(32))
         found = threads.map(lambda batch: {each: each.digest() for each in batch}, batches)
         digests = {source: digest for each in found for source, digest in each.items()}

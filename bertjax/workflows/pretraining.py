@@ -50,7 +50,8 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
         recipe = recipe_for(chosen, start, text)
         ways = [arrange(work_of(recipe.model, each), chosen) for each in recipe.phases]
         heads, origin = heads_for(recipe.rows.objective), weights_fingerprint(start) if start else None
-        runs.open_run(folder, recipe, heads, text.tokenizer, corpus=text.fingerprint, init=origin)
+        start_len = start.longest if start else 0
+        runs.open_run(folder, recipe, heads, text.tokenizer, start_len, corpus=text.fingerprint, init=origin)
 
         network = abstract_network(recipe.model, heads)
         announce(Bert(network, text.tokenizer), ways[0])
@@ -69,7 +70,8 @@ def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = N
         }
         run = Run(folder, stages, recipe.optimizer, chosen.seed, cadence, **options)
         weights, result = run.fit(partial(_first_weights, network, recipe, counts, start))
-    bert = Bert(with_weights(network, weights), text.tokenizer, seq_len=recipe.phases[-1].rows.seq_len)
+    lengths = [each.rows.seq_len for each in recipe.phases]
+    bert = Bert(with_weights(network, weights), text.tokenizer, None, lengths[-1], max(start_len, *lengths))
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
 

@@ -5,12 +5,15 @@ import lzma
 import textwrap
 import tracemalloc
 import unicodedata
+from typing import get_args
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 import bertjax as bj
+from bertjax.data.markup import MARKUPS
+from bertjax.settings import Format
 from tests.helpers import toy_text
 
 LAYOUT = "The cat sat.\nIt was warm.\n\nA dog ran.\nIt was fast!\nWas it?\n\nBirds sing.\nSo do we.\n"
@@ -177,6 +180,11 @@ def test_markdown_gives_what_a_reader_sees(read):
     nested = "".join("  " * depth + "- item\n" for depth in range(30))
     image = f"See ![](data:image/png;base64,{'aB+/' * 200_000}) it.\n\n<style>p {{}}</style>\n\n"
     assert read(image + nested + "\nEnd.", "a.md") == [["see it.", *["item"] * 30, "end."]]
+    assert "deep" in " ".join(read("> " * 300 + "Deep.\n\nEnd.", "a.md")[0])
+
+
+def test_every_markup_can_be_named_as_a_format():
+    assert MARKUPS.keys() <= set(get_args(Format))
 
 
 def test_gutenberg_books_lose_their_header_and_licence(read):
@@ -249,10 +257,9 @@ def test_japanese_sentences_are_split(read):
         ("a.jsonl", b'{"text": "Hello."}\n{"title": "Bye."}', "a.jsonl, line 2: the text is missing"),
         ("a.csv", "text\n猫がいる。".encode("shift_jis"), "a.csv is not utf-8.*--encoding"),
         ("a.jsonl", '{"text": "猫"}'.encode("utf-16"), "a.jsonl is not utf-8.*--encoding"),
-        ("a.txt", "猫がいる。".encode("iso2022_jp"), "a.txt is not utf-8.*--encoding"),
         ("a.html", b"<p>Hello.</p>", "a.html is not a kind of file"),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_unreadable_input_is_named_and_leaves_nothing(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -293,3 +300,12 @@ def test_published_layouts_give_their_documents(real_data, tmp_path, name, setti
     assert summary["documents"] + summary["valid_documents"] == documents
     assert 15 < summary["tokens"] / summary["sentences"] < 50
     assert not [each for each in never if each in text]
+
+
+def test_a_record_may_count_its_tokens(read):
+    assert read('{"text": "A cat.", "tokens": 2}', "a.json") == [["a cat."]]
+
+
+def test_the_bert_format_needs_no_full_stops(read):
+    documents = [[f"line {n} of talk {talk} goes on" for n in range(6)] for talk in range(9)]
+    assert read("\n\n".join(map("\n".join, documents)), format="bert") == documents

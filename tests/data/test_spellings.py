@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertjax.data import spellings
-from bertjax.data.spellings import Encoder, summed
+from bertjax.data.spellings import CachedTokenizer, summed
 from bertjax.mecab import Mecab
 from bertjax.tokenizer import AddedToken
 from tests.helpers import trained_tokenizer
@@ -34,7 +34,7 @@ def with_added(*tokens):
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(st.lists(st.sampled_from([*ALPHABET, "a.b", "a b", "ab" * 30])).map("".join), max_size=5))
 def test_tokenizing_each_spelling_once_gives_the_same_ids(tokenizer, texts):
-    encoder, expected = Encoder(tokenizer), tokenizer.encode(texts)
+    encoder, expected = CachedTokenizer(tokenizer), tokenizer.encode(texts)
     for _ in "new", "known":
         tokens, lengths = encoder.encode(texts)
         assert [each.tolist() for each in np.split(tokens, lengths.cumsum())[:-1]] == expected

@@ -7,11 +7,13 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from etils.epath import Path
 
 import bertjax as bj
 from bertjax.cli import main
 from bertjax.config import TaskConfig
 from bertjax.inference import Predictor
+from bertjax.training import checkpoint
 from bertjax.training.metrics import read_records
 from bertjax.weights import weights_of
 from tests.helpers import (
@@ -215,3 +217,39 @@ def test_the_tiny_hub_model_learns_sts_b_in_one_epoch(hub, real_data, tmp_path):
     files = {part: real_data / f"glue/STS-B/{part}.tsv" for part in ("train", "dev")}
     summary = bj.finetune(hub(TINY_HUB_MODEL), task="stsb", epochs=1, out=tmp_path, **files).summary
     assert summary["pearson"] > 0.72 and summary["spearman"] > 0.72
+
+
+def test_an_own_task_trains_through_its_forward_and_sees_true_token_ids(tmp_path):
+    start = lively_bert()
+    (word,) = start.tokenizer.encode(["z"])[0]
+
+    class Peeking(bj.get_task("classify")):
+        def forward(self, network, inputs, columns, noise=None):
+            return super().forward(network, inputs, columns, noise) * 0 + 100
+
+        def loss(self, logits, inputs, targets):
+            return logits[..., 0] + (inputs.token_ids == word).any()
+
+    bj.register_task("classify:peeking", Peeking)
+    train = [{"text": "z " * n + "y", "label": n % 2} for n in range(1, 9)]
+    bj.finetune(start, task="classify:peeking", train=train, dev=train, out=tmp_path, epochs=1)
+    assert read_records(tmp_path)[0]["train_loss"] == pytest.approx(101)
+
+
+def test_a_folder_with_several_splits_is_not_trained_on(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in "train.csv", "Dev_matched.csv":
+        pd.DataFrame(reviews(20)).to_csv(tmp_path / "data" / name)
+    with pytest.raises(bj.UsageError, match=r"several splits: .*Dev_matched.csv, .*train.csv"):
+        bj.finetune(lively_bert(), train=tmp_path / "data", out=tmp_path / "run", **QUICK)
+
+
+def test_a_note_that_cannot_be_read_for_a_moment_does_not_cost_the_best_checkpoint(tmp_path, monkeypatch):
+    def unavailable(path):
+        raise OSError("try again")
+
+    with checkpoint.saving(Path(tmp_path), keep=1) as saver:
+        saver.save(1, {"weights": {"x": np.zeros(1, np.float32)}}, checkpoint.Best(1, {}))
+        saver.save(2, {"weights": {"x": np.ones(1, np.float32)}}, checkpoint.Best(1, {}))
+        monkeypatch.setattr(checkpoint, "read_json", unavailable)
+    assert saved_steps(tmp_path) == [1, 2]

@@ -11,7 +11,7 @@ import bertjax as bj
 from bertjax.cli import main
 from bertjax.config import TaskConfig
 from bertjax.tasks import base
-from tests.helpers import lively_bert, toy_sentence
+from tests.helpers import SMALL_RUN, lively_bert, toy_sentence
 
 TEXTS = [
     "Angela Merkel met José Müller in São Paulo. 😀",
@@ -130,3 +130,13 @@ def test_embedding_overwrites_nothing_and_leaves_nothing_half_written(model, tmp
 def test_input_that_does_not_suit_the_model_is_refused(task, data, message):
     with pytest.raises(bj.UsageError, match=message):
         lively_bert(task).predict(data)
+
+
+def test_untrained_positions_are_used_only_if_asked_for(run, tmp_path, messages):
+    length = SMALL_RUN["seq_len"]
+    bj.load(run).export_hf(tmp_path / "export")
+    assert json.loads((tmp_path / "export/tokenizer_config.json").read_text())["model_max_length"] == length
+    for bert in bj.load(run), bj.load(tmp_path / "export"):
+        assert len(bert.embed(["a " * 300], pooling="tokens")[0]) == length
+    assert len(bert.embed(["a " * 300], pooling="tokens", max_len=length + 1)[0]) == length + 1
+    assert messages().count(f"learnt only {length} positions") == 1

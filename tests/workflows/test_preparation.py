@@ -22,13 +22,13 @@ def test_the_end_of_a_single_document_is_held_out(toy_file, tmp_path, messages):
     assert "one document" in messages()
 
 
-@pytest.mark.parametrize("books", [1, 4])
+@pytest.mark.parametrize("books", [1, 2, 8])
 def test_a_scrap_beside_books_is_not_all_that_is_held_out(tmp_path, books):
     for book in range(books):
         (tmp_path / f"{book}.txt").write_text(toy_text(seed=book))
     (tmp_path / "README.txt").write_text("Some books.")
     corpus = bj.prepare(tmp_path, out=tmp_path / "out", documents="file")
-    assert corpus.summary["valid_tokens"] > 200
+    assert 200 < corpus.summary["valid_tokens"] < corpus.summary["tokens"] / 4
     assert corpus.summary["tokens"] + corpus.summary["valid_tokens"] == len(corpus.train.tokens)
 
 
@@ -118,3 +118,9 @@ def test_real_wikipedia_and_novels_give_their_published_counts(real_data, tmp_pa
     assert 20 < summary["tokens"] / summary["sentences"] < 45
     assert summary["unknown_rate"] < 1e-3
     assert not any("< doc" in each for each in texts(corpus, corpus.train))
+
+
+def test_texts_in_python_are_never_read_as_the_format_of_files(tmp_path):
+    texts = [f"Sentence {n}, with a comma." for n in range(20)]
+    plain = bj.prepare(texts, out=tmp_path / "plain")
+    assert bj.prepare(texts, out=tmp_path / "csv", format="csv").fingerprint == plain.fingerprint

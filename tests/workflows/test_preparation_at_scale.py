@@ -132,7 +132,7 @@ def test_kills_at_any_moment_end_in_the_same_corpus_and_leave_no_worker(tmp_path
     assert bj.Corpus(work.parent).fingerprint == bj.Corpus(tmp_path / "whole").fingerprint
 
 
-def test_shards_have_one_vocabulary_and_each_document_once(folder, tmp_path, messages):
+def test_shards_have_one_vocabulary_and_each_document_once(folder, tmp_path):
     shards = [bj.prepare(folder, out=tmp_path / f"shards/{n}", shard=f"{n}/3") for n in range(3)]
     assert sorted(each for shard in shards for each in everything(shard)) == EXPECTED
     assert all(35 <= len(everything(each)) <= 45 for each in shards)
@@ -141,8 +141,10 @@ def test_shards_have_one_vocabulary_and_each_document_once(folder, tmp_path, mes
     (tmp_path / "shards/slurm-1.out").write_text("A log.")
     with pytest.raises(bj.UsageError, match=r"both text \(.*slurm-1"):
         bj.prepare(f"{tmp_path}/shards/*", out=tmp_path / "mixed")
-    bj.prepare(shards[:2], out=tmp_path / "two")
-    assert messages().count("not among the corpora: 2/3") == 1
+    with pytest.raises(bj.UsageError, match="not among the corpora: 2/3"):
+        bj.prepare(shards[:2], out=tmp_path / "two")
+    two = bj.prepare(shards[:2], out=tmp_path / "two", some_shards=True)
+    assert everything(two) == sorted(everything(shards[0]) + everything(shards[1]))
     for shard, message in ("1/3", "for each shard"), ("3/3", "from 0 to N - 1"):
         with pytest.raises(bj.UsageError, match=message):
             bj.prepare(folder, out=shards[0].path, shard=shard)
@@ -158,8 +160,14 @@ def test_joining_neither_leaks_a_books_ending_nor_holds_out_a_book_for_each_shar
 
     whole, one = prepare("whole", books), prepare("one", books[:1])
     shards = [prepare(f"shard{n}", books, shard=f"{n}/4") for n in range(4)]
-    for joined in prepare("a", [one, whole]), prepare("b", shards):
-        assert everything(joined) == everything(whole) and joined.summary["valid_documents"] == 1
+    joined = prepare("b", shards)
+    assert everything(joined) == everything(whole) and joined.summary["valid_documents"] == 1
+    for name, sources in ("a", [one, whole]), ("z", [whole, one]):
+        joined = prepare(name, sources)
+        assert sorted(texts(joined, joined.valid)) == sorted(
+            texts(one, one.valid) + texts(whole, whole.valid)
+        )
+        assert joined.summary["tokens"] == whole.summary["tokens"] - one.summary["valid_tokens"]
     assert prepare("c", books, valid=shards[0]).summary["documents"] == 6
 
 

@@ -191,13 +191,18 @@ def test_a_full_disk_stops_the_run_with_its_checkpoints_intact(run, corpus, tmp_
     assert_trees_close(weights(bj.pretrain(corpus, out=folder, **SMALL_RUN)), weights(run), 0)
 
 
-@pytest.mark.parametrize(
-    ("log_every", "sign"), [(1, "far worse than guessing"), (1000, "no longer finite")], ids=["high", "nan"]
-)
-def test_a_diverged_run_stops_with_its_last_good_checkpoint(corpus, tmp_path, log_every, sign):
-    # Decay of 1,000 at this rate multiplies the weights by about -1,000 a step.
-    wild = {"lr": 1.0, "weight_decay": 1000.0, "warmup_steps": 0, "log_every": log_every}
-    with pytest.raises(bj.UsageError, match=f"diverged at step.*{sign}"):
-        bj.pretrain(corpus, out=tmp_path, **SMALL_RUN | wild | {"save_every": log_every})
-    assert saved_steps(tmp_path) == [1] * (log_every == 1)
-    assert log_every > 1 or all(np.isfinite(each).all() for each in weights(tmp_path).values())
+# Decay of 1,000 at this rate multiplies the weights by about -1,000 a step.
+WILD_RUN = SMALL_RUN | {"lr": 1.0, "weight_decay": 1000.0, "warmup_steps": 0}
+
+
+def test_a_diverged_run_stops_with_its_last_good_checkpoint(corpus, tmp_path):
+    with pytest.raises(bj.UsageError, match=r"diverged at step.*far worse than guessing"):
+        bj.pretrain(corpus, out=tmp_path, **WILD_RUN | {"log_every": 1, "save_every": 1})
+    assert saved_steps(tmp_path) == [1]
+    assert all(np.isfinite(each).all() for each in weights(tmp_path).values())
+
+
+def test_weights_that_are_not_finite_stop_a_run_between_log_lines_and_are_never_saved(corpus, tmp_path):
+    with pytest.raises(bj.UsageError, match=r"diverged at step.*no longer finite"):
+        bj.pretrain(corpus, out=tmp_path, **WILD_RUN | {"log_every": 1000, "save_every": 1000})
+    assert saved_steps(tmp_path) == []
