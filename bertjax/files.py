@@ -81,10 +81,14 @@ def _taken(path: Path) -> str:
 @contextmanager
 def _drafts_for(folder: Path) -> Iterator[Path]:
     """A local place for unfinished files, since a bucket can neither append nor memory-map."""
-    if is_local(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    # Inside the folder, not beside it: the folder may be a mount point or the only writable place.
-    with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder if is_local(folder) else None) as drafts:
+    try:
+        if is_local(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        # Inside the folder, not beside it: the folder may be a mount point or the only writable place.
+        place = tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder if is_local(folder) else None)
+    except OSError as error:
+        raise UsageError(f"nothing can be written in {folder}: {error.strerror}.") from error
+    with place as drafts:
         yield Path(drafts)
 
 

@@ -16,7 +16,7 @@ from safetensors import numpy as safetensors
 
 from bertjax.config import ModelConfig, TaskConfig
 from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, is_local, new_folder, read_json, write_json
+from bertjax.files import PathLike, as_path, is_local, new_folder, read_json, write_json
 from bertjax.hub import model_folder
 from bertjax.messages import log
 from bertjax.model.heads import Network, abstract_network
@@ -84,6 +84,7 @@ _TIED = {
     "cls.predictions.decoder.bias": "cls.predictions.bias",
 }
 _FLAX_FILE = "flax_model.msgpack"
+_MOST_PADDING = 128
 
 
 def _their_name(ours: str) -> str:
@@ -227,11 +228,19 @@ def load(model: PathLike) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
     require(not of_encoder, f"{model} has weights that its config.json does not describe: {of_encoder[:1]}.")
     if unused:
         log.info("Not used from %s: %s.", model, ", ".join(unused))
-    rows = network.encoder.config.vocab_size
-    require(
-        len(tokenizer) <= rows, f"{model} has {len(tokenizer):,} tokens but embeddings for only {rows:,}."
-    )
+    _require_whole_vocabulary(model, folder, len(tokenizer), network.encoder.config.vocab_size)
     return with_weights(network, weights), tokenizer, task, _longest(folder, network.encoder.config)
+
+
+def _require_whole_vocabulary(model: PathLike, folder: Path, tokens: int, rows: int) -> None:
+    require(tokens <= rows, f"{model} has {tokens:,} tokens but embeddings for only {rows:,}.")
+    if rows - tokens > _MOST_PADDING:  # Some sound models have such spare rows, too.
+        sign = f"{model} has embeddings for {rows:,} tokens, but only {tokens:,} tokens"
+        ends_well = (folder / "tokenizer.json").exists() or (folder / "vocab.txt").read_bytes().endswith(
+            b"\n"
+        )
+        require(ends_well, f"{sign}: its vocab.txt is cut short.")
+        log.warning("%s. Check that its vocabulary is whole.", sign)
 
 
 def _longest(folder: Path, config: ModelConfig) -> int:
@@ -258,6 +267,10 @@ def _read_tensors(model: PathLike, folder: Path) -> dict[str, np.ndarray]:
     """Arrays under PyTorch's present names and orientation, without the "bert." prefix."""
     files = sorted(folder.glob("model-*-of-*.safetensors")) or list(folder.glob("model.safetensors"))
     flax_file = folder / _FLAX_FILE if files else model_folder(model, [_FLAX_FILE]) / _FLAX_FILE
+    require(
+        files or flax_file.exists() or not as_path(model).exists() or (folder / "pytorch_model.bin").exists(),
+        f"{model} has no weights: its model.safetensors is missing.",
+    )
     require(
         files or flax_file.exists(),
         f"{model} has no model.safetensors or {_FLAX_FILE}. bertjax never opens pytorch_model.bin, because "

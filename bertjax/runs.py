@@ -82,7 +82,7 @@ def open_run(
     heads: tuple[str, ...],
     tokenizer: Tokenizer,
     start_len: int,
-    **fingerprints: str | None,
+    **fingerprints: Any,
 ) -> None:
     """Creates the run. Each host checks that it is its own, from the same data and initial weights."""
     described = asdict(recipe) | fingerprints

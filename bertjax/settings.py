@@ -62,6 +62,8 @@ class PrepareSettings(Settings):
     """How to read each file. auto: by its suffix and its first lines."""
     documents: Literal["file", "block", "line"] | None = None
     """What a document is. Default: a record, a block in the original BERT layout, or else the file."""
+    exclude: tuple[str, ...] = ()
+    """Files to leave out of folders and globs, by patterns such as '*.log' or 'old/NEWS.gz'."""
     shard: str | None = None
     """I/N: prepare only part I of N, from 0. Give pretrain all the parts."""
     some_shards: bool = False
@@ -72,6 +74,7 @@ class PrepareSettings(Settings):
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
         self._within("workers", 1, 1024)
+        require(all(each.strip("./") for each in self.exclude), "each pattern in exclude must name files.")
         _require_encoding(self.encoding)
         require(
             self.shard is None

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import bertjax as bj
 from bertjax.weights import weights_of
-from tests.helpers import TINY_HUB_MODEL, assert_trees_close, lively_network
+from tests.helpers import SMALL_RUN, TINY_HUB_MODEL, assert_trees_close, lively_network
 
 FIRST = ["The treaty was signed in 1919.", "Cats purr."]
 SECOND = ["It ended the war between them, for twenty years.", "Paris is in France."]
@@ -107,7 +107,7 @@ def test_a_run_exports_with_the_same_token_ids_and_logits(run, tmp_path):
     assert_same_outputs(bert, tmp_path, 1e-4, texts=TOY)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert theirs(TOY[0][0])["input_ids"] == [2, *bert.tokenizer.encode(TOY[0])[0], 3]
-    assert theirs.model_max_length == 512
+    assert theirs.model_max_length == SMALL_RUN["seq_len"]
 
 
 @pytest.mark.parametrize("activation", ["leaky_relu:0.2", "squared"])
@@ -213,3 +213,11 @@ def test_damaged_or_incomplete_weights_are_refused(exported, tmp_path):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(bj.UsageError, match="damaged"):
         bj.load(folder)
+
+
+def test_a_vocabulary_that_is_cut_short_is_refused(hub, tmp_path):
+    bj.load(hub(TINY_HUB_MODEL)).export_hf(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_bytes((tmp_path / "vocab.txt").read_bytes()[:115_000].rstrip())
+    with pytest.raises(bj.UsageError, match="cut short"):
+        bj.load(tmp_path)

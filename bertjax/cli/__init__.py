@@ -1,5 +1,6 @@
 """The command line. A user's mistake ends here, as one message and an exit status."""
 
+import errno
 import gc
 import os
 import sys
@@ -40,7 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (UsageError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        advice = ". Make room for --out and in TMPDIR, then run the same command again." * full
+        print(f"error: {error}{advice}", file=sys.stderr)
         _leave_soon(2)
         sys.exit(2)
     except KeyboardInterrupt:

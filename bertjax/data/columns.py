@@ -55,7 +55,8 @@ class Columns:
     ) -> str:
         found = self.find(given, *tiers, flag=flag, remembered=remembered)
         if found is None:
-            raise self.error(f"no obvious column for {what}", f" Name it with {flag}.")
+            headless = " If that is no header, give one with --header." * (flag == "--text-column")
+            raise self.error(f"no obvious column for {what}", f" Name it with {flag}.{headless}")
         return found
 
     def error(self, lack: str, advice: str = "") -> UsageError:

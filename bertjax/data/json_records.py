@@ -51,6 +51,10 @@ def read_json_records(source: Source) -> Placed:
     yield from numbered([document], "line") if one_line_of_many else records_in(source.name, document)
 
 
+def _is_number(name: object) -> bool:
+    return str(name).isdigit()
+
+
 def records_in(name: str, document: Any) -> Placed:
     """The records in a list, in a wrapper around one, in a dict of columns, or in SQuAD's layout."""
     if isinstance(document, Mapping):
@@ -63,7 +67,15 @@ def records_in(name: str, document: Any) -> Placed:
         tokens = document.get("tokens")
         one_sentence = isinstance(tokens, list) and any(isinstance(each, str) for each in tokens)
         if wrapped and isinstance(wrapped[0], list):
-            document = wrapped[0]
+            names: Any = document.get("columns")  # pandas' orient="split".
+            listed = isinstance(names, list) and all(isinstance(each, list) for each in wrapped[0])
+            document = (
+                [dict(zip(map(str, names), row, strict=False)) for row in wrapped[0]]
+                if listed
+                else wrapped[0]
+            )
+        elif values and all(isinstance(each, Mapping) for each in values) and all(map(_is_number, document)):
+            document = values  # pandas' orient="index".
         elif values and all(isinstance(each, Mapping) for each in values):  # As pandas writes by default.
             document = [{k: v.get(row) for k, v in document.items()} for row in values[0]]
         elif values and all(isinstance(each, list) for each in values) and not one_sentence:

@@ -96,7 +96,9 @@ class Numbering:
 def with_numbers(examples: list[Example]) -> list[Example]:
     """Their labels, which are strings, as floats. The whole column decides what a comma means."""
     examples = [each._replace(label=unicodedata.normalize("NFKC", each.label)) for each in examples]
-    commas = [each for each in examples if "," in each.label]
+    commas = [
+        each for each in examples if "," in each.label and not re.search(r"[^-+\u2212\d\s.,eE]", each.label)
+    ]
     decimal = not all(_THOUSANDS.fullmatch(each.label) for each in commas)
     points = any("." in each.label for each in examples)
     if commas and (points if decimal else not points and all(each.label.count(",") == 1 for each in commas)):

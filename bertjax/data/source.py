@@ -103,7 +103,7 @@ class Source:
     def undecodable(self) -> UsageError:
         return UsageError(
             f"{self.name} is not {self.encoding} text. If it is text, give its --encoding (such as "
-            "utf-16, cp1252, shift_jis or, from Windows, cp932). For pretraining, prepare takes it."
+            "utf-16, cp1252, shift_jis or, from Windows, cp932). To pretrain, run prepare with it first."
         )
 
 

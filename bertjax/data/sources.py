@@ -4,7 +4,8 @@ import glob
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -22,6 +23,7 @@ from bertjax.messages import log
 
 Sources = PathLike | Iterable[Any]
 """A name, a list of names, or texts or records in Python."""
+Unwanted = Callable[[Path], bool]
 
 # Read as plain text, these would give a corpus of markup or noise.
 _UNREAD = re.compile(r"\.(html?|xml|rtf|pdf|docx?|odt|epub|xlsx?|ods|[rt]ar|tgz|zip|7z|pkl|pickle|npy|arrow)")
@@ -42,6 +44,14 @@ class Found:
     corpora: list[Path] = field(default_factory=list)
     skipped: int = 0
     """Stray files."""
+
+
+def _never(path: Path) -> bool:
+    return False
+
+
+def is_unread(path: Path) -> bool:
+    return bool(_UNREAD.fullmatch(suffix_of(path.name)))
 
 
 def is_name(given: object) -> bool:
@@ -75,8 +85,13 @@ def _may_be_a_name(item: object) -> bool:
     return bool(_LIKE_A_NAME.fullmatch(item)) or os.path.exists(item)
 
 
-def find_sources(names: Iterable[PathLike], encoding: str, *, exclude: Iterable[PathLike] = ()) -> Found:
-    """Every file that `names` stand for, once, in a fixed order, except those under `exclude`."""
+def find_sources(
+    names: Iterable[PathLike], encoding: str, *, exclude: Iterable[PathLike] = (), unwanted: Unwanted = _never
+) -> Found:
+    """Every file that `names` stand for, once, in a fixed order.
+
+    Folders and globs give none that is under `exclude` or is `unwanted`.
+    """
     excluded, found = [_identity(as_path(each)) for each in exclude], Found()
     for name in (os.fspath(each) for each in names):
         if name == "demo:":
@@ -84,13 +99,13 @@ def find_sources(names: Iterable[PathLike], encoding: str, *, exclude: Iterable[
         elif name.startswith(tfds.PREFIX):
             found.sources += tfds.sources(name)
         else:
-            _add_files(found, name, encoding, excluded)
+            _add_files(found, name, encoding, excluded, unwanted)
     return Found(list(dict.fromkeys(found.sources)), list(dict.fromkeys(found.corpora)), found.skipped)
 
 
 def file_source(path: Path, encoding: str = "utf-8") -> Source:
     require(
-        not _UNREAD.fullmatch(suffix_of(path.name)),
+        not is_unread(path),
         f"{path} is not a kind of file that bertjax reads. Save it as CSV, JSON Lines, Parquet or text.",
     )
     require(
@@ -108,11 +123,18 @@ def _identity(path: Path) -> str:
     return os.path.realpath(path) if is_local(path) else os.fspath(path)
 
 
-def _add_files(found: Found, name: str, encoding: str, excluded: list[str]) -> None:
+def _add_files(found: Found, name: str, encoding: str, excluded: list[str], unwanted: Unwanted) -> None:
     path = as_path(name)
     if path.exists() and not path.is_dir():
         found.sources.append(file_source(path, encoding))
         return
+    require(
+        not (
+            (path / "vocab.txt").exists()
+            and any((path / each).exists() for each in ("run.json", "model.safetensors"))
+        ),
+        f"{name} is a model, not text. To go on pretraining it, give it as --init.",
+    )
     seen, inside = set(excluded), tuple(each + os.sep for each in excluded)
     everything = [
         each
@@ -123,16 +145,26 @@ def _add_files(found: Found, name: str, encoding: str, excluded: list[str]) -> N
     corpora = [each for each, prepared in everything if prepared]
     files = [each for each, prepared in everything if not prepared and not _is_stray(each)]
     require(files or corpora, f"{name} holds no text files.")
+    if left_out := list(filter(unwanted, files)):
+        files, kinds = (
+            [each for each in files if not unwanted(each)],
+            Counter(suffix_of(e.name) for e in left_out),
+        )
+        shown = ", ".join(f"{count} {kind or 'other'}" for kind, count in kinds.most_common())
+        require(files or corpora, f"{name} holds no text files, only {shown}. Save those as text.")
+        log.warning(
+            "these files in %s are excluded, or of kinds that bertjax does not read: %s.", name, shown
+        )
     if files and corpora:
         raise UsageError(
             f"{name} holds both text ({files[0]}) and a prepared corpus ({corpora[0]}). Name only one kind."
         )
-    if stray := {each for each, _ in everything}.difference(files, corpora):
+    if stray := {each for each, _ in everything}.difference(files, corpora, left_out):
         shown = ", ".join(sorted({each.name for each in stray})[:3])
         log.info("Skipped %d files in %s that are not documents, such as %s.", len(stray), name, shown)
     found.sources += [file_source(each, encoding) for each in files]
     found.corpora += corpora
-    found.skipped += len(stray)
+    found.skipped += len(stray) + len(left_out)
 
 
 def _is_stray(path: Path) -> bool:

@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple
 
 from bertjax.data.columns import Columns, key
 from bertjax.data.conll import read_conll
-from bertjax.data.delimited import read_delimited
+from bertjax.data.delimited import Row, read_delimited
 from bertjax.data.json_records import Placed, numbered, read_json_records, records_in
 from bertjax.data.labels import declared, named
 from bertjax.data.source import MAX_LINE, Source
 from bertjax.data.sources import find_sources, is_name
 from bertjax.errors import UsageError, require
+from bertjax.messages import log
 from bertjax.settings import TextSettings
 
 _PARQUET, _JSON, _SPREADSHEET = (".parquet", ".pq"), (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
@@ -42,6 +43,8 @@ class Expected(NamedTuple):
     labelled: bool = False
     listed: Sequence[str] = ("text", "text_pair")
     """The columns of a record that is a list. If there is one, it holds the whole list."""
+    in_step: bool = False
+    """Is there an output for each row, which users may lay beside their table?"""
 
 
 def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterator[Table]:
@@ -96,8 +99,23 @@ def read_table(source: Source, suffix: str, settings: TextSettings, expected: Ex
     if expected.plain == "lines" and not (spreadsheet or headed or settings.header or settings.text_column):
         return _table(source.name, numbered((each.rstrip("\r\n") for each in source.lines()), "line"))
     names, rows = read_delimited(source, suffices, settings.header, expected.usual_header)
-    columns = Columns(source.name, names)
+    columns, rows = Columns(source.name, names), _telling_gaps(source, rows) if expected.in_step else rows
     return Table(columns, ((f"row {n}", dict(zip(columns.keys, cells, strict=True))) for n, cells in rows))
+
+
+def _telling_gaps(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
+    last, told = None, False
+    for number, cells in rows:
+        if last and number > last + 1 and not told:
+            told = True
+            log.warning(
+                "%s, row %d is empty or repeats the header. Such rows get no output, so later outputs do not "
+                "line up with the file's rows.",
+                source.name,
+                last + 1,
+            )
+        last = number
+        yield number, cells
 
 
 def _table(

@@ -7,6 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from bertjax.errors import UsageError, require
@@ -41,6 +42,9 @@ def register_activation(name: str, function: Activation) -> None:
     require(name.isidentifier(), f"an activation's name must be an identifier, not {name!r}.")
     require(name not in _BUILT_IN, f"{name} is a built-in activation. Choose another name.")
     require(callable(function), f"the activation {name} must be a function of one array.")
+    require(
+        not isinstance(function, nnx.Module), f"the activation {name} must be a function, with no weights."
+    )
     _registered[name] = function
 
 
@@ -87,7 +91,12 @@ def get_activation(name: str) -> Activation:
 def sample_values(name: str) -> list[float]:
     """The activation at a few points, by which a run can tell it from another of the same name."""
     points = jnp.array([[-8.0, -3.0, -1.0, -0.3, 0.2, 1.0, 2.5, 7.0]])
-    values = jax.jit(get_activation(name))(points)
+    try:
+        values = jax.jit(partial(get_activation(name)))(points)
+    except jax.errors.JAXTypeError:
+        raise UsageError(
+            f"the activation {name} must use jax.numpy, with `where` in place of `if`."
+        ) from None
     require(
         jnp.shape(values) == points.shape and np.isfinite(values).all(),
         f"the activation {name} must give a finite number for each element of its input.",

@@ -15,6 +15,7 @@ from bertjax.config import TaskConfig
 from bertjax.data.columns import LABELS, TEXTS, Columns
 from bertjax.data.examples import Example, as_text, is_missing
 from bertjax.data.labels import Numbering
+from bertjax.data.sources import is_name
 from bertjax.data.tables import Expected, Plain, Record, read_tables
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
@@ -90,7 +91,9 @@ class TextTask(ABC):
             except UsageError:
                 return False
 
-        expected = Expected(self.plain_format(labelled), suffices, self.usual_header, labelled, self.listed)
+        expected = Expected(
+            self.plain_format(labelled), suffices, self.usual_header, labelled, self.listed, not labelled
+        )
         for columns, records in read_tables(data, settings, expected):
             parse = None
             for place, record in records:
@@ -159,7 +162,7 @@ class LabelledTask(TextTask):
 
     def read_labelled(self, data: Any, settings: TableSettings) -> list[Example]:
         examples = list(self.read(data, settings, labelled=True))
-        require(examples, f"{data if isinstance(data, str) else 'the data'} holds no examples.")
+        require(examples, f"{_name_of(data)} holds no examples.")
         return examples
 
     def learn(self, examples: list[Example]) -> TaskConfig:
@@ -184,6 +187,11 @@ class LabelledTask(TextTask):
     @abstractmethod
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         """Those in `metrics`, at least."""
+
+
+def _name_of(data: Any) -> str:
+    names = data if isinstance(data, list | tuple) and data else [data]
+    return ", ".join(map(str, names)) if all(map(is_name, names)) else "the data"
 
 
 def text_of(record: Record, column: str, labelled: bool) -> str:

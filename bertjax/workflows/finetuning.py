@@ -72,12 +72,16 @@ def _train(
     rows, length, slots = epochs.shape
     way = arrange(cost.Work(shape, rows, length, predicted=0, read=slots), chosen)
     recipe = FinetuneRecipe(shape, job.config, optimizer, chosen.batch_size, chosen.epochs, chosen.seed)
-    runs.open_run(
-        folder, recipe, (job.head,), start.tokenizer, start.longest, start=weights_fingerprint(start), **data
-    )
-
     activation = start.network.encoder.activation
-    network = abstract_network(shape, [job.head], activation=activation)
+    network, batches = (
+        abstract_network(shape, [job.head], activation=activation),
+        Finetuning(job, units, epochs),
+    )
+    marks: dict[str, Any] = {"start": weights_fingerprint(start)} | data
+    if batches.own:
+        marks["first_loss"] = batches.sample_losses(network)
+    runs.open_run(folder, recipe, (job.head,), start.tokenizer, start.longest, **marks)
+
     announce(Bert(network, start.tokenizer), way)
     _announce(recipe)
     known = {
@@ -85,7 +89,6 @@ def _train(
     }
     # In float32, like `evaluate` and `predict`, so that all three agree.
     predictor = reused((shape, job), lambda: inference.Predictor(network, job, "float32", None))
-    batches = Finetuning(job, units, epochs)
     trainer = trainer_for(way, batches, (job.head,), job, activation=activation)
     stage = Stage(
         trainer,

@@ -1,6 +1,8 @@
 """plan: what a pretraining run would need, before anything is rented."""
 
 import math
+import os
+import re
 from typing import TYPE_CHECKING, Any
 
 from bertjax import cost, hardware
@@ -8,7 +10,7 @@ from bertjax.config import ModelConfig, Objective
 from bertjax.data.corpus import is_corpus, read_corpus_manifest
 from bertjax.data.sources import Sources, as_list, is_name
 from bertjax.errors import require
-from bertjax.files import PathLike
+from bertjax.files import PathLike, as_path
 from bertjax.presets import Phase, make_recipe
 from bertjax.settings import PlanSettings
 
@@ -58,12 +60,14 @@ def plan(
             | {"flops": steps * phase.batch_size * way.work.row_flops, "hours": steps * (seconds or 0) / 3600}
         )
     hours = sum(each["hours"] for each in phases)
+    tokens = sum(each["steps"] * each["batch_size"] * each["seq_len"] for each in phases)
     return {
         "accelerator": str(devices),
         "devices": devices.devices,
         "parameters": cost.pretraining_parameters(model),
         "encoder_parameters": cost.encoder_parameters(model),
-        "tokens": sum(each["steps"] * each["batch_size"] * each["seq_len"] for each in phases),
+        "tokens": tokens,
+        "epochs": tokens / summary["tokens"] if summary.get("tokens") else None,
         "flops": sum(each["flops"] for each in phases),
         "bytes_per_device": max(each["bytes_per_device"] for each in phases),
         "device_bytes": devices.memory,
@@ -93,6 +97,8 @@ def _start(init: "PathLike | Bert | None") -> tuple[ModelConfig | None, Objectiv
 
 def _summary(corpus: Sources) -> dict[str, Any]:
     names = as_list(corpus)
+    for name in map(os.fspath, filter(is_name, names)):
+        require(re.search(r"[:*?[]", name) or as_path(name).exists(), f"{name} does not exist.")
     if not (names and all(is_name(each) and is_corpus(each) for each in names)):
         return {}
     summaries = [read_corpus_manifest(each)["summary"] for each in names]
@@ -125,6 +131,7 @@ def describe(result: dict[str, Any]) -> str:
     """What `plan` returned, for a person to read."""
     hours, verdict = result["hours"], "fits" if result["fits"] else "does NOT fit"
     days = f" ({hours / 24:,.1f} days)" * (hours > 48)
+    epochs = f" ({result['epochs']:,.1f} times the corpus)" if result["epochs"] else ""
     rows = [
         ("Devices", result["accelerator"]),
         ("Parameters", f"{result['parameters']:,} ({result['encoder_parameters']:,} without the heads)"),
@@ -132,7 +139,7 @@ def describe(result: dict[str, Any]) -> str:
             ("Steps", "{steps:,} of {batch_size} x {seq_len} tokens: {execution}".format_map(each))
             for each in result["phases"]
         ),
-        ("Arithmetic", "{flops:.2g} FLOPs for {tokens:,} tokens".format_map(result)),
+        ("Arithmetic", "{flops:.2g} FLOPs for {tokens:,} tokens".format_map(result) + epochs),
         (
             "Memory",
             f"{result['bytes_per_device'] / 1e9:,.1f} of {result['device_bytes'] / 1e9:,.1f} GB on each "

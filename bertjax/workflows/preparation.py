@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from etils.epath import Path
@@ -18,7 +20,7 @@ from bertjax.data.documents import READINGS, texts_in
 from bertjax.data.joining import Given, join, require_all_shards
 from bertjax.data.parts import Parts
 from bertjax.data.source import Source, no_text
-from bertjax.data.sources import Found, Sources, as_list, file_source, find_sources, is_name
+from bertjax.data.sources import Found, Sources, as_list, file_source, find_sources, is_name, is_unread
 from bertjax.data.spellings import count_spellings, summed
 from bertjax.data.tables import python_table
 from bertjax.data.vocabulary import train_tokenizer
@@ -119,7 +121,11 @@ def build_corpus(
 
 
 def _find(given: list[Any], scratch: Path, settings: PrepareSettings, exclude: Path) -> Found:
-    found = find_sources(filter(is_name, given), settings.encoding, exclude=[exclude])
+    def unwanted(path: Path) -> bool:
+        dangling = os.path.islink(path) and not os.path.exists(path)
+        return is_unread(path) or dangling or any(map(PurePath(path).match, settings.exclude))
+
+    found = find_sources(filter(is_name, given), settings.encoding, exclude=[exclude], unwanted=unwanted)
     for number, data in enumerate(each for each in given if not is_name(each)):
         # It is read twice, and a generator would not allow that.
         with (path := scratch.with_name(f"{scratch.name}-{number}.jsonl")).open("w") as file:

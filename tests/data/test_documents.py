@@ -284,7 +284,7 @@ def test_a_huge_line_loses_no_word_and_takes_no_more_memory_than_a_shorter_one(t
     ("name", "settings", "documents", "never"),
     [
         ("wikitext-2-raw", {"format": "wikitext"}, 60, ["@ - @", "= ="]),
-        ("en-gutenberg", {}, 2, ["gutenberg"]),
+        ("en-gutenberg", {}, 1, ["gutenberg"]),
         ("ja-wikipedia/valid.txt.gz", {}, 29, []),
         (
             "ja-aozora/valid",
@@ -297,7 +297,8 @@ def test_a_huge_line_loses_no_word_and_takes_no_more_memory_than_a_shorter_one(t
 def test_published_layouts_give_their_documents(real_data, tmp_path, name, settings, documents, never):
     corpus = bj.prepare(real_data / "pretrain" / name, out=tmp_path, vocab_size=8192, **settings)
     summary, text = corpus.summary, corpus.tokenizer.decode(corpus.train.tokens)
-    assert summary["documents"] + summary["valid_documents"] == documents
+    cut_in_two = corpus.manifest["held_out"] == "ending"
+    assert summary["documents"] + summary["valid_documents"] - cut_in_two == documents
     assert 15 < summary["tokens"] / summary["sentences"] < 50
     assert not [each for each in never if each in text]
 

@@ -81,6 +81,7 @@ def test_a_finished_study_trains_nothing_and_refuses_other_settings(study, table
     assert files_of(folder) == before
 
 
+@pytest.mark.slow
 def test_objectives_are_compared_only_by_their_tasks(corpus, table, tmp_path, capfd):
     task = ["--task", "toy", str(table), "task=classify", "epochs=1", "--seeds", "1", "--json"]
     cli.main(["ablate", "objectives", str(corpus.path), "--out", str(tmp_path), *flags(SMALL), *task])
@@ -101,6 +102,7 @@ def test_an_arm_that_diverges_is_reported_and_the_study_goes_on(corpus, tmp_path
     ]
 
 
+@pytest.mark.slow
 def test_the_finetuning_grid_keeps_the_weights_of_its_best_run_alone(run, table, tmp_path, monkeypatch):
     grid = {f"lr{lr}": {"finetune": {"lr": lr, "epochs": 20, "log_every": 40}} for lr in (1e-7, 1e-2, 1e-8)}
     monkeypatch.setitem(STUDIES, "finetuning", lambda _: grid)

@@ -7,7 +7,7 @@ from flax import nnx
 from transformers.activations import ACT2FN
 
 import bertjax as bj
-from bertjax.model.activations import activation_name, get_activation
+from bertjax.model.activations import activation_name, get_activation, sample_values
 
 
 def test_leaky_relu_has_the_values_and_gradients_of_maas_et_al():
@@ -52,3 +52,11 @@ def test_the_encoder_takes_any_callable():
     own, named, default = (nnx.jit(lambda model: model(inputs))(each) for each in (own, named, default))
     np.testing.assert_allclose(own, named, atol=1e-6)
     assert np.abs(own - default).max() > 1e-4
+
+
+def test_an_activation_with_weights_or_in_numpy_is_refused():
+    with pytest.raises(bj.UsageError, match="no weights"):
+        bj.register_activation("prelu", nnx.PReLU())
+    bj.register_activation("in_numpy", np.sin)
+    with pytest.raises(bj.UsageError, match=r"jax\.numpy"):
+        sample_values("in_numpy")

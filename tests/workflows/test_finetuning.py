@@ -2,6 +2,7 @@ import json
 import random
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -235,6 +236,14 @@ def test_an_own_task_trains_through_its_forward_and_sees_true_token_ids(tmp_path
     bj.finetune(start, task="classify:peeking", train=train, dev=train, out=tmp_path, epochs=1)
     assert read_records(tmp_path)[0]["train_loss"] == pytest.approx(101)
 
+    for loss, message in (
+        (lambda x: 2 * x[..., 0], "another model, loss"),
+        (lambda x: x.mean(), "not their mean"),
+    ):
+        Peeking.loss = lambda self, logits, *_, loss=loss: loss(logits)
+        with pytest.raises(bj.UsageError, match=message):
+            bj.finetune(start, task="classify:peeking", train=train, dev=train, out=tmp_path, epochs=1)
+
 
 def test_a_folder_with_several_splits_is_not_trained_on(tmp_path):
     (tmp_path / "data").mkdir()
@@ -249,7 +258,7 @@ def test_a_note_that_cannot_be_read_for_a_moment_does_not_cost_the_best_checkpoi
         raise OSError("try again")
 
     with checkpoint.saving(Path(tmp_path), keep=1) as saver:
-        saver.save(1, {"weights": {"x": np.zeros(1, np.float32)}}, checkpoint.Best(1, {}))
-        saver.save(2, {"weights": {"x": np.ones(1, np.float32)}}, checkpoint.Best(1, {}))
+        saver.save(1, {"weights": {"x": jnp.zeros(1)}}, checkpoint.Best(1, {}))
+        saver.save(2, {"weights": {"x": jnp.ones(1)}}, checkpoint.Best(1, {}))
         monkeypatch.setattr(checkpoint, "read_json", unavailable)
     assert saved_steps(tmp_path) == [1, 2]

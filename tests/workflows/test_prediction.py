@@ -3,6 +3,7 @@ import json
 import random
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import transformers
@@ -140,3 +141,17 @@ def test_untrained_positions_are_used_only_if_asked_for(run, tmp_path, messages)
         assert len(bert.embed(["a " * 300], pooling="tokens")[0]) == length
     assert len(bert.embed(["a " * 300], pooling="tokens", max_len=length + 1)[0]) == length + 1
     assert messages().count(f"learnt only {length} positions") == 1
+
+
+def test_an_empty_row_of_a_table_changes_no_prediction_and_is_named(tmp_path, messages):
+    bert = lively_bert(TaskConfig("classify", 20, labels=("a", "b"), pair=False))
+    (tmp_path / "a.csv").write_text("id,text\n1,x y\n,\n3,z\n\n")
+    assert bert.predict(tmp_path / "a.csv") == bert.predict(["x y", "z"])
+    assert messages().count("a.csv, row 3 is empty") == 1
+
+
+@pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])
+def test_each_json_layout_of_pandas_is_read(tmp_path, orient):
+    bert = lively_bert(TaskConfig("classify", 20, labels=("a", "b"), pair=False))
+    pandas.DataFrame({"id": [1, 2], "text": ["x y", "z"]}).to_json(tmp_path / "a.json", orient=orient)
+    assert bert.predict(tmp_path / "a.json") == bert.predict(["x y", "z"])

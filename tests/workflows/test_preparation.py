@@ -124,3 +124,19 @@ def test_texts_in_python_are_never_read_as_the_format_of_files(tmp_path):
     texts = [f"Sentence {n}, with a comma." for n in range(20)]
     plain = bj.prepare(texts, out=tmp_path / "plain")
     assert bj.prepare(texts, out=tmp_path / "csv", format="csv").fingerprint == plain.fingerprint
+
+
+def test_a_messy_folder_gives_its_text_and_counts_the_rest(run, tmp_path, messages):
+    (folder := tmp_path / "docs").mkdir()
+    for name in "a.html", "b.HTML", "c.pdf":
+        (folder / name).write_text("<p>Markup.</p>")
+    with pytest.raises(bj.UsageError, match=r"no text files, only 2 \.html, 1 \.pdf"):
+        bj.prepare(folder, out=tmp_path / "out")
+    (folder / "text.txt").write_text(toy_text())
+    (folder / "NEWS").write_bytes(b"Caf\xe9")
+    (folder / "link").symlink_to(tmp_path / "nowhere")
+    corpus = bj.prepare(folder, out=tmp_path / "out", exclude=["NEWS"])
+    assert corpus.fingerprint == bj.prepare(folder / "text.txt", out=tmp_path / "clean").fingerprint
+    assert corpus.summary["skipped_files"] == 5 and "2 .html" in messages()
+    with pytest.raises(bj.UsageError, match="--init"):
+        bj.prepare(run, out=tmp_path / "model")

@@ -206,7 +206,7 @@ def test_tokens_past_two_to_the_32_are_written_and_read(corpus, tmp_path):
     os.truncate(tmp_path / "tokens.bin", 2 * 2**32)
     writer._tokens = 2**32
     far = writer.add([Part(np.append(ids[:1], ids), np.array([1, 12, 8], np.int16), np.arange(1, 4))])
-    manifest = corpus.manifest | writer.finish(*writer.distinct(far[1:2], far[2:]))
+    manifest = corpus.manifest | writer.finish(*writer.distinct(far[1:2], far[2:])[:2])
     corpus.tokenizer.save(tmp_path)
     (tmp_path / "corpus.json").write_text(json.dumps(manifest))
     large = bj.Corpus(tmp_path)
