@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -12,8 +13,8 @@ from bertjax.data.layouts import is_bert_layout, is_hard_wrapped, plain_text
 from bertjax.data.lines import PASSAGE_CHARACTERS, Passages, cleaned, lines_of, read_lines
 from bertjax.data.markup import MARKUPS
 from bertjax.data.source import Source
-from bertjax.data.tables import TABLE_SUFFIXES, Expected, Table, read_table
-from bertjax.errors import UsageError
+from bertjax.data.tables import TABLE_SUFFIXES, Expected, Record, Table, accepted_by, parsed, read_table
+from bertjax.errors import require
 from bertjax.settings import PrepareSettings, TextSettings
 
 _SAMPLE_CHARACTERS = 200_000
@@ -48,31 +49,24 @@ def read_passages(source: Source, settings: PrepareSettings, readings: Counter[s
 
 def texts_in(table: Table, field: str | None) -> Iterator[str]:
     """Each record's text. A list in a cell is its lines."""
-    column = None
-    for place, record in table.records:
-        column = column or _text_column(table.columns, field)  # Empty JSON has no columns.
-        try:
-            if column not in record:
-                raise UsageError("the text is missing.")
-            cell: Any = record[column]
-            cell = cell.tolist() if hasattr(cell, "tolist") else cell
-            lines = cell if isinstance(cell, list | tuple) else [cell]
-            yield "\n".join([as_text(each, limit=None) for each in lines])
-        except UsageError as error:
-            raise UsageError(f"{table.columns.table}, {place}: {error}") from None
+    return parsed(table, partial(_text_parser, field))
 
 
-def _text_column(columns: Columns, field: str | None) -> str:
-    return columns.need("the text", field, *TEXTS, "article raw_content contents", flag="--text-field")
+def _text_parser(field: str | None, columns: Columns) -> Callable[[str, Record], str]:
+    column = columns.need("the text", field, *TEXTS, "article raw_content contents", flag="--text-field")
+
+    def text(place: str, record: Record) -> str:
+        require(column in record, "the text is missing.")
+        cell: Any = record[column]
+        cell = cell.tolist() if hasattr(cell, "tolist") else cell
+        lines = cell if isinstance(cell, list | tuple) else [cell]
+        return "\n".join([as_text(each, limit=None) for each in lines])
+
+    return text
 
 
 def _as_table(source: Source, settings: PrepareSettings) -> Table | None:
-    def suffices(columns: Columns) -> bool:
-        try:
-            return bool(_text_column(columns, settings.text_field))
-        except UsageError:
-            return False
-
+    suffices = accepted_by(partial(_text_parser, settings.text_field))
     suffix = f".{settings.format}" if f".{settings.format}" in TABLE_SUFFIXES else source.suffix
     if not source.records and suffix not in TABLE_SUFFIXES:
         start = source.beginning()

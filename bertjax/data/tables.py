@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, starmap
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from bertjax.data.columns import Columns, key
 from bertjax.data.conll import read_conll
@@ -21,6 +21,7 @@ from bertjax.settings import TextSettings
 
 _PARQUET, _JSON, _SPREADSHEET = (".parquet", ".pq"), (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 TABLE_SUFFIXES = _PARQUET + _JSON + _SPREADSHEET
+Parsed = TypeVar("Parsed")
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|dev|val(?:id(?:ation)?)?|test)(?![a-z])")
 _LIST_CELL = re.compile(r'[,;\t]"?\[[][{"\']')
 
@@ -71,6 +72,30 @@ def _require_one_split(name: object, sources: list[Source]) -> None:
         if words := _SPLIT.findall(os.path.relpath(source.name, shared).lower()):
             splits[words[-1][:3].replace("val", "dev")] = source.name
     require(len(splits) < 2, f"{name} holds several splits: {', '.join(splits.values())}. Name one of them.")
+
+
+def accepted_by(use: Callable[[Columns], object]) -> Callable[[Columns], bool]:
+    """For `Expected.suffices`: whether `use` raises no UsageError."""
+
+    def suffices(columns: Columns) -> bool:
+        try:
+            use(columns)
+        except UsageError:
+            return False
+        return True
+
+    return suffices
+
+
+def parsed(table: Table, parser: Callable[[Columns], Callable[[str, Record], Parsed]]) -> Iterator[Parsed]:
+    """Each record through the function that `parser` gives. Its errors gain the record's place."""
+    parse = None
+    for place, record in table.records:
+        parse = parse or parser(table.columns)  # Empty JSON has no columns.
+        try:
+            yield parse(where := f"{table.columns.table}, {place}", record)
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}") from None
 
 
 def python_table(data: Any, listed: Sequence[str]) -> Table:

@@ -28,9 +28,10 @@ from bertjax.tokenizer import Tokenizer
 from bertjax.training import checkpoint
 from bertjax.training.loop import Diverged
 from bertjax.training.metrics import read_result, save_result
-from bertjax.workflows.common import open_corpus, weights_fingerprint
+from bertjax.workflows.corpora import open_corpus
 from bertjax.workflows.finetuning import finetune, read_examples, task_from_settings
 from bertjax.workflows.pretraining import pretrain, recipe_for
+from bertjax.workflows.starts import weights_fingerprint
 
 _SCORES_IN_A_RUN = 5
 _OF_MACHINES = {each.name for each in fields(RunSettings)}

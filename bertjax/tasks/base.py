@@ -16,7 +16,7 @@ from bertjax.data.columns import LABELS, TEXTS, Columns
 from bertjax.data.examples import Example, as_text, is_missing
 from bertjax.data.labels import Numbering
 from bertjax.data.sources import is_name
-from bertjax.data.tables import Expected, Plain, Record, read_tables
+from bertjax.data.tables import Expected, Plain, Record, accepted_by, parsed, read_tables
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
 from bertjax.model.dropout import Noise
@@ -85,24 +85,15 @@ class TextTask(ABC):
         return "delimited" if labelled or self.config.pair else "lines"
 
     def read(self, data: Any, settings: TextSettings, labelled: bool = False) -> Iterator[Example]:
-        def suffices(columns: Columns) -> bool:
-            try:
-                return bool(self.parser(columns, settings, labelled))
-            except UsageError:
-                return False
+        def parser(columns: Columns) -> Parser:
+            return self.parser(columns, settings, labelled)
 
+        plain = self.plain_format(labelled)
         expected = Expected(
-            self.plain_format(labelled), suffices, self.usual_header, labelled, self.listed, not labelled
+            plain, accepted_by(parser), self.usual_header, labelled, self.listed, not labelled
         )
-        for columns, records in read_tables(data, settings, expected):
-            parse = None
-            for place, record in records:
-                parse = parse or self.parser(columns, settings, labelled)  # Empty JSON has no columns.
-                try:
-                    example = parse(f"{columns.table}, {place}", record)
-                except UsageError as error:
-                    raise UsageError(f"{columns.table}, {place}: {error}") from None
-                yield example
+        for table in read_tables(data, settings, expected):
+            yield from parsed(table, parser)
 
     def text_column(
         self, columns: Columns, settings: TextSettings, *tiers: str, what: str = "the text"

@@ -4,7 +4,10 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+import jax
+
 from bertjax import cost, hosts, runtime
+from bertjax.bert import Bert
 from bertjax.errors import require
 from bertjax.messages import log
 from bertjax.model.attention import kernel_fault
@@ -53,3 +56,11 @@ def trainer_for(
     """`losses` is whatever `task.measure` depends on. `options` are the encoder's."""
     network = abstract_network(way.work.model, heads, **network_options(way), **options)
     return Trainer(network, task, Layout.of_all_hosts(way.fsdp), way.passes, (way, heads, losses))
+
+
+def announce(bert: Bert, way: cost.Execution) -> None:
+    processes = f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+    log.info("Devices: %s%s, %s.", way.hardware, processes, way)
+    if way.hardware.platform != "cpu" and way.bfloat16 and bert.config.attention_dropout:
+        log.info("Attention is not fused, since no fused kernel has dropout. To fuse it, turn that off.")
+    log.info("Model: %s.", bert)

@@ -20,7 +20,7 @@ from bertjax.tasks.pretraining import SCORES, Pretraining, held_out_rows, object
 from bertjax.training.loop import Trainer
 from bertjax.training.sharding import Layout
 from bertjax.weights import weights_of
-from bertjax.workflows.common import open_corpus
+from bertjax.workflows.corpora import open_corpus
 from bertjax.workflows.planning import work_of
 
 

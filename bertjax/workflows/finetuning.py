@@ -26,8 +26,8 @@ from bertjax.tokenizer import Tokenizer
 from bertjax.training.fit import Run, Stage
 from bertjax.training.sparse import UsedRows
 from bertjax.weights import weights_of, with_weights
-from bertjax.workflows.common import announce, initial_weights, weights_fingerprint
-from bertjax.workflows.devices import arrange, trainer_for
+from bertjax.workflows.devices import announce, arrange, trainer_for
+from bertjax.workflows.starts import initial_weights, weights_fingerprint
 
 _TOKENS = "encoder.embeddings.tokens"
 

@@ -25,9 +25,10 @@ from bertjax.tasks.sampling import Sampler
 from bertjax.training import checkpoint
 from bertjax.training.fit import Run, Stage
 from bertjax.weights import Weights, weights_of, with_weights
-from bertjax.workflows.common import announce, initial_weights, open_corpus, weights_fingerprint
-from bertjax.workflows.devices import arrange, network_options, trainer_for
+from bertjax.workflows.corpora import open_corpus
+from bertjax.workflows.devices import announce, arrange, network_options, trainer_for
 from bertjax.workflows.planning import work_of
+from bertjax.workflows.starts import initial_weights, weights_fingerprint
 
 _WARNED_DAYS = 14
 
