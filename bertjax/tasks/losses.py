@@ -32,6 +32,14 @@ def _backward(saved: tuple[Array, ...], gradient: Array) -> tuple[Array, None]:
 _cross_entropy.defvjp(_forward, _backward)
 
 
+def is_likeliest(logits: Float[Array, "*batch classes"], labels: Int[ArrayLike, "*batch"]) -> Array:
+    """`logits.argmax(-1) == labels`, ties included. On a CPU, argmax takes ten times as long."""
+    flat, wanted = logits.reshape(-1, logits.shape[-1]), jnp.ravel(labels)[:, None]
+    own = jnp.take_along_axis(flat, wanted, -1)
+    beats = jnp.where(jnp.arange(flat.shape[-1]) < wanted, flat < own, flat <= own)
+    return beats.all(-1).reshape(logits.shape[:-1])
+
+
 def log_softmax_within(logits: Float[Array, "rows slots ..."], groups: Int[Array, "rows slots"]) -> Array:
     """Normalised over the slots of a row that share a group. Groups are numbered from 0 to `slots`."""
 

@@ -11,7 +11,7 @@ from bertjax.data.corpus import Corpus
 from bertjax.data.rows import Rows
 from bertjax.model.dropout import Noise
 from bertjax.model.heads import Network, TokenHead
-from bertjax.tasks.losses import cross_entropy
+from bertjax.tasks.losses import cross_entropy, is_likeliest
 from bertjax.tasks.sampling import Sampler, sampled_cross_entropy
 from bertjax.training.task import Measures, Randomness
 
@@ -61,6 +61,6 @@ class Pretraining:
                 logits = head(x, network.encoder, None)
                 measures[name] = {
                     "loss": cross_entropy(logits, labels),
-                    "accuracy": logits.argmax(-1) == labels,
+                    "accuracy": is_likeliest(logits, labels),
                 }
         return measures
