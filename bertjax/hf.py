@@ -236,17 +236,18 @@ def _require_whole_vocabulary(model: PathLike, folder: Path, tokens: int, rows: 
     require(tokens <= rows, f"{model} has {tokens:,} tokens but embeddings for only {rows:,}.")
     if rows - tokens > _MOST_PADDING:  # Some sound models have such spare rows, too.
         sign = f"{model} has embeddings for {rows:,} tokens, but only {tokens:,} tokens"
-        ends_well = (folder / "tokenizer.json").exists() or (folder / "vocab.txt").read_bytes().endswith(
-            b"\n"
+        in_lines = not (folder / "tokenizer.json").exists()
+        require(
+            not in_lines or (folder / "vocab.txt").read_bytes().endswith(b"\n"),
+            f"{sign}: its vocab.txt is cut short.",
         )
-        require(ends_well, f"{sign}: its vocab.txt is cut short.")
         log.warning("%s. Check that its vocabulary is whole.", sign)
 
 
 def _longest(folder: Path, config: ModelConfig) -> int:
     file = folder / "tokenizer_config.json"
     stated = read_json(file).get("model_max_length") if file.exists() else None
-    return min(stated, config.max_positions) if isinstance(stated, int) else config.max_positions
+    return stated if isinstance(stated, int) and 0 < stated < config.max_positions else config.max_positions
 
 
 def _require_plain_bert(model: PathLike, settings: dict[str, Any]) -> None:
