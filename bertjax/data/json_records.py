@@ -51,8 +51,12 @@ def read_json_records(source: Source) -> Placed:
     yield from numbered([document], "line") if one_line_of_many else records_in(source.name, document)
 
 
-def _is_number(name: object) -> bool:
-    return str(name).isdigit()
+def _under(columns: Any, rows: list[Any], name: str) -> list[Any]:
+    """With pandas' orient="split", rows are lists and their columns are named beside them."""
+    if not (isinstance(columns, list) and all(isinstance(each, list) for each in rows)):
+        return rows
+    require(all(len(each) == len(columns) for each in rows), f"{name} has rows that do not fit its columns.")
+    return [dict(zip(map(str, columns), each, strict=True)) for each in rows]
 
 
 def records_in(name: str, document: Any) -> Placed:
@@ -67,17 +71,12 @@ def records_in(name: str, document: Any) -> Placed:
         tokens = document.get("tokens")
         one_sentence = isinstance(tokens, list) and any(isinstance(each, str) for each in tokens)
         if wrapped and isinstance(wrapped[0], list):
-            names: Any = document.get("columns")  # pandas' orient="split".
-            listed = isinstance(names, list) and all(isinstance(each, list) for each in wrapped[0])
-            document = (
-                [dict(zip(map(str, names), row, strict=False)) for row in wrapped[0]]
-                if listed
-                else wrapped[0]
-            )
-        elif values and all(isinstance(each, Mapping) for each in values) and all(map(_is_number, document)):
-            document = values  # pandas' orient="index".
-        elif values and all(isinstance(each, Mapping) for each in values):  # As pandas writes by default.
-            document = [{k: v.get(row) for k, v in document.items()} for row in values[0]]
+            document = _under(document.get("columns"), wrapped[0], name)
+        elif values and all(isinstance(each, Mapping) for each in values):
+            if all(str(each).isdigit() for each in document):  # pandas' orient="index".
+                document = values
+            else:  # As pandas writes by default.
+                document = [{k: v.get(row) for k, v in document.items()} for row in values[0]]
         elif values and all(isinstance(each, list) for each in values) and not one_sentence:
             require(len(set(map(len, values))) == 1, f"{name} has columns of different lengths.")
             document = [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]

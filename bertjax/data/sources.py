@@ -145,11 +145,9 @@ def _add_files(found: Found, name: str, encoding: str, excluded: list[str], unwa
     corpora = [each for each, prepared in everything if prepared]
     files = [each for each, prepared in everything if not prepared and not _is_stray(each)]
     require(files or corpora, f"{name} holds no text files.")
-    if left_out := list(filter(unwanted, files)):
-        files, kinds = (
-            [each for each in files if not unwanted(each)],
-            Counter(suffix_of(e.name) for e in left_out),
-        )
+    if left_out := dict.fromkeys(filter(unwanted, files)):
+        files = [each for each in files if each not in left_out]
+        kinds = Counter(suffix_of(each.name) for each in left_out)
         shown = ", ".join(f"{count} {kind or 'other'}" for kind, count in kinds.most_common())
         require(files or corpora, f"{name} holds no text files, only {shown}. Save those as text.")
         log.warning(

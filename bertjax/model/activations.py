@@ -92,10 +92,10 @@ def sample_values(name: str) -> list[float]:
     """The activation at a few points, by which a run can tell it from another of the same name."""
     points = jnp.array([[-8.0, -3.0, -1.0, -0.3, 0.2, 1.0, 2.5, 7.0]])
     try:
-        values = jax.jit(partial(get_activation(name)))(points)
-    except jax.errors.JAXTypeError:
+        values = jax.jit(get_activation(name))(points)
+    except TypeError:
         raise UsageError(
-            f"the activation {name} must use jax.numpy, with `where` in place of `if`."
+            f"the activation {name} must be a jax.numpy function of one array, with `where` in place of `if`."
         ) from None
     require(
         jnp.shape(values) == points.shape and np.isfinite(values).all(),

@@ -73,10 +73,8 @@ def _train(
     way = arrange(cost.Work(shape, rows, length, predicted=0, read=slots), chosen)
     recipe = FinetuneRecipe(shape, job.config, optimizer, chosen.batch_size, chosen.epochs, chosen.seed)
     activation = start.network.encoder.activation
-    network, batches = (
-        abstract_network(shape, [job.head], activation=activation),
-        Finetuning(job, units, epochs),
-    )
+    network = abstract_network(shape, [job.head], activation=activation)
+    batches = Finetuning(job, units, epochs)
     marks: dict[str, Any] = {"start": weights_fingerprint(start)} | data
     if batches.own:
         marks["first_loss"] = batches.sample_losses(network)

@@ -310,3 +310,8 @@ def test_a_record_may_count_its_tokens(read):
 def test_the_bert_format_needs_no_full_stops(read):
     documents = [[f"line {n} of talk {talk} goes on" for n in range(6)] for talk in range(9)]
     assert read("\n\n".join(map("\n".join, documents)), format="bert") == documents
+
+
+def test_a_json_row_with_more_cells_than_columns_is_refused(read):
+    with pytest.raises(bj.UsageError, match="do not fit its columns"):
+        read('{"columns": ["text"], "data": [["A cat,", "and a dog."]]}', "a.json")

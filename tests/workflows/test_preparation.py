@@ -22,7 +22,7 @@ def test_the_end_of_a_single_document_is_held_out(toy_file, tmp_path, messages):
     assert "one document" in messages()
 
 
-@pytest.mark.parametrize("books", [1, 2, 8])
+@pytest.mark.parametrize("books", [1, 2, 4, 8])
 def test_a_scrap_beside_books_is_not_all_that_is_held_out(tmp_path, books):
     for book in range(books):
         (tmp_path / f"{book}.txt").write_text(toy_text(seed=book))
