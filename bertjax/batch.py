@@ -27,7 +27,7 @@ class Targets(NamedTuple):
     """What a head should say at some columns of each row. Unused slots have weight 0."""
 
     positions: Int[ArrayLike, "rows slots"]
-    labels: Real[ArrayLike, "rows slots"]
+    labels: Real[ArrayLike, "rows slots ..."]
     weights: Float[ArrayLike, "rows slots"]
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 from bertjax import hf, runs, runtime
 from bertjax.config import ModelConfig, RowConfig, TaskConfig
+from bertjax.embedder import Embedder, read_embedder, write_embedder
 from bertjax.errors import UsageError, require
 from bertjax.files import PathLike, as_path
 from bertjax.inference import Filler, Predictor
@@ -18,12 +20,14 @@ from bertjax.messages import log
 from bertjax.model.heads import Network
 from bertjax.settings import EmbedSettings, InferenceSettings, PredictSettings
 from bertjax.tasks.base import Prediction, TextTask
-from bertjax.tasks.catalog import task_for
+from bertjax.tasks.catalog import require_used, task_for
 from bertjax.tasks.embedding import Embedding
 from bertjax.tokenizer import Tokenizer
 from bertjax.weights import weights_of, with_weights
 
 Guess = dict[str, Any]
+_PLAIN = Embedder()
+_FILE_NAME = re.compile(r"\.\w+$|\*|^\w+://|^tfds:|^~/")
 
 
 @dataclass(repr=False, eq=False)
@@ -38,6 +42,8 @@ class Bert:
     """The most tokens that it has seen at once, if known. Later positions hold only initial values."""
     summary: dict[str, Any] = field(default_factory=dict)
     """From `pretrain` or `finetune`: its step, its held-out scores and the run's speed."""
+    embedder: Embedder | None = None
+    """A sentence-transformers model's own way to a text's vector."""
     _predictors: dict[Any, Predictor] = field(default_factory=dict, init=False)
     _fillers: dict[Network, Filler] = field(default_factory=dict, init=False)
 
@@ -113,6 +119,7 @@ class Bert:
             raise UsageError(
                 "this model has not been fine-tuned, so it has nothing to predict. Use finetune first."
             )
+        require_used(self.task, chosen, "label_column")
         changes = {
             "max_len": chosen.max_len or self.task.max_len,
             "abstains": chosen.abstain or self.task.abstains,
@@ -125,19 +132,33 @@ class Bert:
 
         `data` is as for `predict`. `settings` are the fields of `EmbedSettings`.
         """
-        chosen = EmbedSettings.given(settings)
+        task = self.embedding(EmbedSettings.given(settings))
         vectors = [each["vectors"].copy() for each in self.embeddings(data, **settings)]
-        empty = np.empty((0, self.config.width * len(chosen.layers)), np.float32)
-        return vectors if chosen.pooling == "tokens" else np.concatenate([empty, *vectors])
+        empty = np.empty((0, task.width(self.config.width)), np.float32)
+        return vectors if task.every_token else np.concatenate([empty, *vectors])
 
     def embeddings(self, data: Any, **settings: Any) -> Iterator[Prediction]:
         """Each text's `vectors` as they are made, and its `tokens` if each has one."""
         chosen = EmbedSettings.given(settings)
-        reading = TaskConfig("classify", chosen.max_len or self.longest)
-        self._warn_if_untrained(reading.max_len)
-        layers = self.config.layer_numbers(chosen.layers)
-        return self._run(
-            Embedding(reading, self.tokenizer, chosen.pooling, layers, chosen.normalize), data, chosen
+        task = self.embedding(chosen)
+        self._warn_if_untrained(task.config.max_len if chosen.max_len else 0)
+        return self._run(task, data, chosen)
+
+    def embedding(self, chosen: EmbedSettings) -> Embedding:
+        """The model's own way to embed, but for what the settings state."""
+        own = _PLAIN if chosen.plain else self.embedder or _PLAIN
+        own.require_sound()
+        layers, tokens = self.config.layer_numbers(chosen.layers), chosen.pooling == "tokens"
+        length = chosen.max_len or min(own.max_len or self.longest, self.config.max_positions)
+        return Embedding(
+            TaskConfig("classify", length),
+            self.tokenizer,
+            own,
+            (chosen.pooling,) if chosen.pooling else own.poolings,
+            layers,
+            own.normalize and not tokens if chosen.normalize is None else chosen.normalize,
+            own.prompt(chosen.prompt),
+            projects=layers == (self.config.layers,) and not tokens,
         )
 
     def _warn_if_untrained(self, length: int) -> None:
@@ -149,7 +170,7 @@ class Bert:
     def _run(
         self, task: TextTask, data: Any, chosen: PredictSettings | EmbedSettings
     ) -> Iterator[Prediction]:
-        if isinstance(data, str) and not (os.path.exists(data) or re.search(r"\.\w+$|\*|^\w+://|^~/", data)):
+        if isinstance(data, str) and not (os.path.exists(data) or _FILE_NAME.search(data)):
             raise UsageError(f"there is no file {data!r:.60}. In Python, give even one text in a list.")
         return self.predictor(task, chosen).predict(task.read(data, chosen))
 
@@ -162,7 +183,9 @@ class Bert:
 
     def export_hf(self, out: PathLike) -> None:
         """Write a new folder that transformers loads: safetensors, config and tokenizer."""
-        hf.export(self.network, self.tokenizer, self.task, self.longest, as_path(out))
+        own = self.embedder
+        modules = partial(write_embedder, own, self.config.width, self.longest) if own else None
+        hf.export(self.network, self.tokenizer, self.task, self.longest, as_path(out), modules)
 
 
 def load(model: PathLike | Bert) -> Bert:
@@ -172,8 +195,8 @@ def load(model: PathLike | Bert) -> Bert:
         return model
     if runs.is_run(as_path(model)):
         return Bert(*runs.load_run(as_path(model)))
-    network, tokenizer, task, trained_len = hf.load(os.fspath(model))
+    name, folder = os.fspath(model), hf.download(model)
+    network, tokenizer, task, trained_len = hf.load(name, folder)
     network = with_weights(network, jax.device_put(weights_of(network)))
-    return Bert(
-        network, tokenizer, task, min(RowConfig.seq_len, network.encoder.config.max_positions), trained_len
-    )
+    seq_len = min(RowConfig.seq_len, network.encoder.config.max_positions)
+    return Bert(network, tokenizer, task, seq_len, trained_len, embedder=read_embedder(name, folder))

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from types import UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin
@@ -65,12 +66,24 @@ class Settings:
     @classmethod
     def given(cls, values: dict[str, Any]) -> Self:
         """From a caller's keywords, among which a misspelt one gets a useful message."""
+        cls.require_names(values)
+        return cls(**values)
+
+    @classmethod
+    def require_names(cls, values: Mapping[str, Any]) -> None:
         names = [field.name for field in fields(cls)]
         for name in values.keys() - names:
             close = difflib.get_close_matches(name, names, 1)
             hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(names)}."
             raise UsageError(f"there is no setting {name}. {hint}")
-        return cls(**values)
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of the names that are its fields and do not have their defaults."""
+        return [
+            each.name
+            for each in fields(self)
+            if each.name in names and getattr(self, each.name) != each.default
+        ]
 
     def _check(self) -> None:
         """Rules beyond the types."""
@@ -105,12 +118,14 @@ class ModelConfig(Settings):
     """A two-layer BiLSTM between the encoder and the fine-tuning head."""
     features: tuple[int, ...] = ()
     """If any, the encoder is frozen and the head reads these layers side by side. 0 is the embeddings."""
+    head_dropout: float | None = None
+    """Before a fine-tuning head. None: as `dropout`."""
 
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
         self._within("layers", 1, 1000)
         self._within("width heads ffn_width max_positions type_vocab_size", 1, 2**17)
-        self._within("dropout attention_dropout", 0, 0.99)
+        self._within("dropout attention_dropout head_dropout", 0, 0.99)
         require(self.width % self.heads == 0, f"width {self.width} is not a multiple of heads {self.heads}.")
 
     def layer_numbers(self, chosen: tuple[int, ...]) -> tuple[int, ...]:
@@ -199,6 +214,15 @@ class Cadence(Settings):
     diagnostics: bool
 
 
+def as_flags(names: list[str]) -> str:
+    return ", ".join("--" + each.replace("_", "-") for each in names)
+
+
+def merit(metric: str, score: float) -> float:
+    """A task's score, turned so that higher is better."""
+    return -score if metric == "rmse" else score
+
+
 @dataclass(frozen=True)
 class TaskConfig(Settings):
     """How a fine-tuned model reads its input, and what its outputs mean."""
@@ -209,9 +233,11 @@ class TaskConfig(Settings):
     stride: int | None = None
     """Tokens from one window's start to the next's."""
     labels: tuple[str, ...] = ()
-    """Each output's class or tag."""
-    multi_label: bool = False
-    """Are the classes scored apart from each other? Only Hugging Face models come so."""
+    """Each output's class or tag, or the names of a regression's several values."""
+    positive: str | None = None
+    """Of two classes, the one whose F1 is reported. None: the scored data decides."""
+    metric: str | None = None
+    """The score that ranks the epochs. None: the task's first."""
     shift: float = 0.0
     scale: float = 1.0
     """A regression's value is `shift + scale x output`."""
@@ -223,6 +249,12 @@ class TaskConfig(Settings):
     label_column: str | None = None
     choice_columns: tuple[str, ...] = ()
     """These three are the columns that had to be named for training. Later files need not name them again."""
+    seen_columns: tuple[str, ...] = ()
+    """The training data's columns with obvious names, so that a later file is read by the same ones."""
+    tags: tuple[str, ...] = ()
+    """The tags that numbers in the training data stood for."""
+    score_function: str | None = None
+    """What sentence-transformers applies to a cross-encoder's outputs. It is only passed on to an export."""
 
     def _check(self) -> None:
         self._within("max_len", MIN_SEQ_LEN, 2**17)

@@ -5,7 +5,9 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -45,32 +47,38 @@ def is_local(path: Path) -> bool:
     return "://" not in os.fspath(path)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from None
-    require(isinstance(content, dict), f"{path} should hold a JSON object.")
+    require(isinstance(content, kind), f"{path} should hold a JSON {'object' if kind is dict else 'list'}.")
     return content
 
 
-class _Manifest(dict[str, Any]):
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON object that need not be there."""
+    return read_json(path) if path.exists() else {}
+
+
+class Manifest(dict[str, Any]):
     path: Path
 
     def __missing__(self, name: str) -> Any:
         raise UsageError(f"{self.path} is damaged: it has no {name}.")
 
 
-def read_manifest(path: Path, version: int) -> dict[str, Any]:
-    """The JSON file that describes a stored corpus or run."""
-    content = _Manifest(read_json(path))
-    content.path, found = path, content.get("format_version")
+def read_manifest(path: Path, version: int) -> Manifest:
+    """The JSON file that describes a stored corpus or run, in that format or an earlier one."""
+    content = Manifest(read_json(path))
+    content.path = path
+    found: Any = content.get("format_version")
     require(isinstance(found, int), f"{path} was not written by bertjax: it has no format_version.")
-    require(found == version, f"{path} has format {found}, but this bertjax reads {version}. Upgrade it.")
+    require(found <= version, f"{path} has format {found}, but this bertjax reads {version}. Upgrade it.")
     return content
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: object) -> None:
     replace_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -79,22 +87,47 @@ def _taken(path: Path) -> str:
 
 
 @contextmanager
+def tidy_on_sigterm() -> Iterator[None]:
+    """By default that signal ends Python at once. Within this block it exits through every `finally`."""
+    main = threading.current_thread() is threading.main_thread()
+    if not main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def leave(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # Schedulers repeat it.
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextmanager
 def _drafts_for(folder: Path) -> Iterator[Path]:
     """A local place for unfinished files, since a bucket can neither append nor memory-map."""
-    try:
-        if is_local(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        # Inside the folder, not beside it: the folder may be a mount point or the only writable place.
-        place = tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder if is_local(folder) else None)
-    except OSError as error:
-        raise UsageError(f"nothing can be written in {folder}: {error.strerror}.") from error
-    with place as drafts:
-        yield Path(drafts)
+    with tidy_on_sigterm():
+        try:
+            if is_local(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+            # Inside the folder, not beside it: the folder may be a mount point or the only writable place.
+            place = tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder if is_local(folder) else None)
+        except OSError as error:
+            raise UsageError(f"nothing can be written in {folder}: {error.strerror}.") from error
+        with place as drafts:
+            yield Path(drafts)
 
 
 def _publish(draft: Path, path: Path) -> None:
     if is_local(path):
+        if draft.is_dir():  # A killed command may have left it.
+            path.rmtree(missing_ok=True)
         draft.replace(path)
+    elif draft.is_dir():
+        for each in draft.iterdir():
+            _publish(each, path / each.name)
     else:
         draft.copy(path, overwrite=True)
 
@@ -175,6 +208,7 @@ def work_folder(folder: Path, finished: bool) -> Iterator[Path]:
     mark = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
     home = folder if is_local(folder) else cache_folder() / "work" / mark
     with (
+        tidy_on_sigterm(),
         unless_left_empty(home),
         locked((work := home / WORK) / ".lock", f"another command writes {folder}."),
     ):
@@ -183,7 +217,7 @@ def work_folder(folder: Path, finished: bool) -> Iterator[Path]:
                 drafts.rmtree()
         try:
             yield work
-        except UsageError:
+        except (UsageError, OSError, SystemExit):
             if sum(each.stat().length for each in work.iterdir()) < _WORTH_KEEPING:
                 shutil.rmtree(work, ignore_errors=True)
             raise

@@ -5,6 +5,7 @@ import re
 import shlex
 import tempfile
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -16,12 +17,13 @@ from safetensors import numpy as safetensors
 
 from bertjax.config import ModelConfig, TaskConfig
 from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, as_path, is_local, new_folder, read_json, write_json
+from bertjax.files import PathLike, as_path, is_local, new_folder, read_json, read_settings, write_json
 from bertjax.hub import model_folder
 from bertjax.messages import log
+from bertjax.model.activations import built_in_name
 from bertjax.model.heads import Network, abstract_network
-from bertjax.tokenizer import FILES as TOKENIZER_FILES
 from bertjax.tokenizer import Tokenizer
+from bertjax.tokenizer_files import FILES as TOKENIZER_FILES
 from bertjax.weights import weights_of, with_weights
 
 _MODULES = {  # ours: theirs, without the "bert." before the encoder's
@@ -49,6 +51,7 @@ _MODULES = {  # ours: theirs, without the "bert." before the encoder's
 _TASKS = {  # our kind of task: their architecture, and our head
     "classify": ("BertForSequenceClassification", "sequence"),
     "regress": ("BertForSequenceClassification", "sequence"),
+    "multilabel": ("BertForSequenceClassification", "sequence"),
     "choice": ("BertForMultipleChoice", "sequence"),
     "squad": ("BertForQuestionAnswering", "span"),
     "ner": ("BertForTokenClassification", "tag"),
@@ -65,13 +68,25 @@ _SETTINGS = {
     "type_vocab_size": "type_vocab_size",
     "dropout": "hidden_dropout_prob",
     "attention_dropout": "attention_probs_dropout_prob",
+    "head_dropout": "classifier_dropout",
     "norm_epsilon": "layer_norm_eps",
     "causal": "is_decoder",
 }
+_PLAIN = {
+    "model_type": "bert",
+    "position_embedding_type": "absolute",
+    "add_cross_attention": False,
+    "pruned_heads": None,
+    "quantization_config": None,
+    "auto_map": None,  # The model's own code.
+}
+"""Keys that would make it another network, unless they are empty or have these values."""
+_PROBLEM_TYPES = {"regress": "regression", "multilabel": "multi_label_classification"}
 _ACTIVATIONS = {  # ours: the name to write, then others for the same function
     "gelu": ("gelu", "gelu_python"),
-    "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"),
+    "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
     "relu": ("relu",),
+    "relu2": ("relu2",),
     "leaky_relu": ("leaky_relu",),
     "tanh": ("tanh",),
     "sigmoid": ("sigmoid",),
@@ -99,7 +114,12 @@ def _oriented(name: str, array: Any) -> np.ndarray:
 
 
 def export(
-    network: Network, tokenizer: Tokenizer, task: TaskConfig | None, longest: int, folder: Path
+    network: Network,
+    tokenizer: Tokenizer,
+    task: TaskConfig | None,
+    longest: int,
+    folder: Path,
+    write_more: Callable[[Path], None] | None = None,
 ) -> None:
     config = network.encoder.config
     _require_expressible(network)
@@ -107,7 +127,7 @@ def export(
     settings = {
         "model_type": "bert",
         "architectures": [_TASKS[task.kind][0] if task else _pretraining_architecture(network)],
-        "hidden_act": _ACTIVATIONS[config.activation][0],
+        "hidden_act": _their_activation(network),
         "pad_token_id": tokenizer.special_id("pad"),
         **{theirs: getattr(config, ours) for ours, theirs in _SETTINGS.items()},
     }
@@ -127,15 +147,21 @@ def export(
         (staging / "model.safetensors").write_bytes(safetensors.save(tensors, {"format": "pt"}))
         tokenizer.save(staging, model_max_length=limit)
         write_json(staging / "config.json", settings)
+        if write_more:
+            write_more(staging)
+
+
+def _their_activation(network: Network) -> str:
+    if name := built_in_name(network.encoder.activation):
+        return _ACTIVATIONS[name][0]
+    raise UsageError(
+        f"transformers cannot express the activation {network.encoder.config.activation}, and another would "
+        f"change the model's outputs. These can be exported: {', '.join(_ACTIVATIONS)}."
+    )
 
 
 def _require_expressible(network: Network) -> None:
     config = network.encoder.config
-    require(
-        config.activation in _ACTIVATIONS,
-        f"transformers cannot express the activation {config.activation}, and another would change the "
-        f"model's outputs. These can be exported: {', '.join(_ACTIVATIONS)}.",
-    )
     for present, part in [
         (config.bilstm, "a BiLSTM"),
         (config.features not in ((), (config.layers,)), "a head on other layers than the last"),
@@ -160,15 +186,17 @@ def _head_mark(kind: str, tensors: dict[str, np.ndarray]) -> int:
 
 
 def _task_settings(task: TaskConfig, mark: int) -> dict[str, Any]:
-    elsewhere = "labels", "multi_label", "shift", "scale"
+    elsewhere = "labels", "shift", "scale", "score_function"
     own = {name: value for name, value in asdict(task).items() if name not in elsewhere}
     settings: dict[str, Any] = {_OWN_KEY: {"head": mark, "task": own}}
-    labels = ("value",) if task.kind == "regress" else task.labels
+    labels = task.labels or ("value",) * (task.kind == "regress")
     if labels:
         settings["id2label"] = dict(enumerate(labels))
         settings["label2id"] = {label: number for number, label in enumerate(labels)}
-    if task.kind == "regress" or task.multi_label:
-        settings["problem_type"] = "multi_label_classification" if task.multi_label else "regression"
+    if task.kind in _PROBLEM_TYPES:
+        settings["problem_type"] = _PROBLEM_TYPES[task.kind]
+    if task.score_function:
+        settings["sentence_transformers"] = {"activation_fn": task.score_function}
     return settings
 
 
@@ -184,22 +212,48 @@ def _task(
     bias = _their_name(f"heads.{_TASKS[kind][1]}.dense.bias")
     require(bias in tensors, f"{model} lacks the weight {bias}.")
     outputs, names = len(tensors[bias]), settings.get("id2label") or {}
-    kind = "regress" if kind == "classify" and outputs == 1 else kind
+    if kind == "classify":
+        stated = [ours for ours, theirs in _PROBLEM_TYPES.items() if theirs == settings.get("problem_type")]
+        kind = stated[0] if stated else "regress" if outputs == 1 else kind
     positions = settings.get("max_position_embeddings", ModelConfig.max_positions)
     values = {"name": kind, "max_len": min(positions, 384) if kind == "squad" else positions}
-    if kind in ("classify", "ner"):
+    if kind in ("classify", "multilabel", "ner") or (kind == "regress" and outputs > 1):
         values["labels"] = [str(names.get(str(n), f"LABEL_{n}")) for n in range(outputs)]
-        values["multi_label"] = settings.get("problem_type") == "multi_label_classification"
+    values["score_function"] = (settings.get("sentence_transformers") or {}).get(
+        "activation_fn", settings.get("sbert_ce_default_activation_function")
+    )
     # If transformers has trained the head since, what bertjax wrote may no longer hold.
     own = settings.get(_OWN_KEY) or {}
-    return TaskConfig.given(
-        values | (own["task"] if own.get("head") == _head_mark(kind, tensors) else {})
-    ), outputs
+    if own.get("head") == _head_mark(kind, tensors):
+        values |= own["task"]
+    if kind == "multilabel" and values["name"] == "classify":  # As the first release exported one.
+        values["name"] = kind
+    return TaskConfig.given(values), outputs
 
 
-def load(model: PathLike) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
+def download(model: PathLike) -> Path:
+    """The model's folder, with all that `load` and sentence-transformers' settings need."""
+    _refuse_tensorflow(as_path(model))
+    modules = ["modules.json", "*sentence_*.json", "[0-9]_*/config.json", "[0-9]_*/model.safetensors"]
+    return model_folder(model, ["config.json", "model*.safetensors", *TOKENIZER_FILES, *modules])
+
+
+def _refuse_tensorflow(path: Path) -> None:
+    """Google's checkpoints are named by their folder, by a file, or by what their files' names share."""
+    if path.is_dir():
+        checkpoint = any(path.glob("*ckpt*.index")) or (path / "tf_model.h5").exists()
+        found = checkpoint and not any(path.glob("model*.safetensors")) and not (path / _FLAX_FILE).exists()
+    else:
+        found = ".ckpt" in path.name and any(path.parent.glob("*ckpt*.index"))
+    require(
+        not found,
+        f"{path} is a TensorFlow checkpoint, which bertjax does not read. Google's models are on the Hugging "
+        "Face Hub, as google-bert/bert-base-uncased is. Convert one of your own with transformers 4.",
+    )
+
+
+def load(model: PathLike, folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
     """The encoder, with whichever of the pooler and the heads the files hold, and its longest text."""
-    folder = model_folder(model, ["config.json", "model*.safetensors", *TOKENIZER_FILES])
     require((folder / "config.json").exists(), f"{model} is not a model: it has no run.json or config.json.")
     settings = read_json(folder / "config.json")
     _require_plain_bert(model, settings)
@@ -213,6 +267,10 @@ def load(model: PathLike) -> tuple[Network, Tokenizer, TaskConfig | None, int]:
 
     task, outputs = _task(model, settings, tensors)
     heads = [_TASKS[task.kind][1]] if task else [each for each in ("mlm", "nsp") if holds(f"heads.{each}")]
+    require(
+        settings.get("tie_word_embeddings", True) or "mlm" not in heads,
+        f"{model} has tie_word_embeddings false, and BERT's output embeddings are tied to its input ones.",
+    )
     pooler = holds("encoder.pooler") or "nsp" in heads or "sequence" in heads
     network = abstract_network(_config(model, settings, pooler=pooler, outputs=outputs), heads)
     weights = {}
@@ -245,15 +303,21 @@ def _require_whole_vocabulary(model: PathLike, folder: Path, tokens: int, rows: 
 
 
 def _longest(folder: Path, config: ModelConfig) -> int:
-    file = folder / "tokenizer_config.json"
-    stated = read_json(file).get("model_max_length") if file.exists() else None
+    stated = read_settings(folder / "tokenizer_config.json").get("model_max_length")
     return stated if isinstance(stated, int) and 0 < stated < config.max_positions else config.max_positions
 
 
 def _require_plain_bert(model: PathLike, settings: dict[str, Any]) -> None:
-    for name, plain in ("model_type", "bert"), ("position_embedding_type", "absolute"):
-        found = settings.get(name, plain)
-        require(found == plain, f"{model} has {name} {found}, and bertjax reads only {plain}.")
+    for name, plain in _PLAIN.items():
+        found = settings.get(name)
+        require(
+            not found or found == plain,
+            f"{model} has {name} {found!s:.80} in its config.json, and bertjax reads only a plain BERT.",
+        )
+    require(
+        settings.get("is_causal") in (None, bool(settings.get("is_decoder"))),
+        f"{model} has an is_causal in its config.json that its is_decoder contradicts.",
+    )
 
 
 def _config(model: PathLike, settings: dict[str, Any], **more: Any) -> ModelConfig:
@@ -280,7 +344,7 @@ def _read_tensors(model: PathLike, folder: Path) -> dict[str, np.ndarray]:
     )
     try:
         if files:
-            stored = {name: array for file in files for name, array in _read_safetensors(file).items()}
+            stored = {name: array for file in files for name, array in read_safetensors(file).items()}
         else:
             stored = traverse_util.flatten_dict(
                 serialization.msgpack_restore(flax_file.read_bytes()), sep="."
@@ -294,7 +358,7 @@ def _read_tensors(model: PathLike, folder: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
+def read_safetensors(file: Path) -> dict[str, np.ndarray]:
     with tempfile.TemporaryDirectory() as scratch:
         if not is_local(file):
             file.copy(file := Path(scratch) / file.name)

@@ -7,7 +7,8 @@ import json
 import logging
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import fields
 from glob import glob
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -26,8 +27,11 @@ Result = TypeVar("Result")
 _POLL_LAG = 2
 
 
-def connect(settings: RunSettings) -> None:
-    """Joins the hosts that the settings name, or those of this Slurm step or TPU slice."""
+def connect(stated: Mapping[str, Any]) -> None:
+    """Joins the hosts that a command's settings name, or those of this Slurm step or TPU slice."""
+    settings = RunSettings(
+        **{each.name: stated[each.name] for each in fields(RunSettings) if each.name in stated}
+    )
     arguments = _cluster(settings)
     if arguments is not None and not jax.distributed.is_initialized():
         # It would swallow SIGTERM, and it does not know Ctrl-C. `Poll` does its job for both.

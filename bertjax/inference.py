@@ -11,6 +11,7 @@ from bertjax import runtime
 from bertjax.batch import Batch, Inputs
 from bertjax.config import ModelConfig, Precision
 from bertjax.data.batching import fill_batches
+from bertjax.data.coverage import MOST_LOST, sample_of, unknown_in
 from bertjax.data.examples import Example, chunks
 from bertjax.data.units import Unit, collect, lay_out
 from bertjax.errors import UsageError, require
@@ -23,6 +24,7 @@ from bertjax.weights import Weights, values_of, variables_of, with_weights
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384
 """In a batch, on each device. A CPU is fastest while a batch's arrays stay in its cache."""
+_ENOUGH_TO_JUDGE = 20
 
 
 def encode(
@@ -48,6 +50,14 @@ def report_cuts(cut: int, count: int, task: TextTask) -> None:
         log.warning(f"{cut:,} of {count:,} {what} were cut to fit --max-len {task.config.max_len}.")
 
 
+def _warn_if_unknown(examples: list[Example], task: TextTask) -> None:
+    """A few texts may well be all emoji. Many that are mostly unknown are in another script."""
+    if len(examples) >= _ENOUGH_TO_JUDGE:
+        sample = sample_of([text for each in examples for text in each.texts], _ENOUGH_TO_JUDGE)
+        if (share := max(unknown_in(sample, task.tokenizer))) >= MOST_LOST:
+            log.warning(f"about {share:.0%} of this text is unknown to the model ([UNK]).")
+
+
 class Predictor:
     """It keeps what it has compiled. It uses the network's weights as they are at each call, or others."""
 
@@ -70,6 +80,8 @@ class Predictor:
 
         for chunk, encoded in prefetched(prepare, chunks(examples, self.task.chunk_characters)):
             outputs = iter(self._run(weights, [unit for each in encoded for unit in each.units]))
+            if not count:
+                _warn_if_unknown(chunk, self.task)
             for example, each in zip(chunk, encoded, strict=True):
                 count, cut = count + 1, cut + each.cut
                 yield self.task.decode(example, each, [next(outputs) for _ in each.units])
@@ -78,7 +90,7 @@ class Predictor:
     def score(self, examples: list[Example], weights: Weights | None = None) -> dict[str, float]:
         assert isinstance(self.task, LabelledTask)
         scores = self.task.score(examples, list(self.predict(examples, weights)))
-        return {name: scores[name] for name in self.task.metrics}
+        return {name: scores[name] for name in (self.task.ranked_by, *self.task.metrics)}
 
     def _run(self, weights: Weights, units: list[Unit]) -> list[np.ndarray]:
         running = []

@@ -159,10 +159,12 @@ class FinetuneRecipe:
 def finetune_model(settings: FinetuneSettings, start: ModelConfig, pooled: bool) -> ModelConfig:
     """`pooled` says whether the task has one output for a whole sequence. `outputs` is left to set."""
     features = start.layer_numbers(settings.features)
+    dropout = ModelConfig.dropout if settings.dropout is None else settings.dropout
     return replace(
         start,
-        dropout=settings.dropout,
-        attention_dropout=settings.dropout,
+        dropout=dropout,
+        attention_dropout=dropout,
+        head_dropout=start.head_dropout if settings.dropout is None else None,
         pooler=pooled and not settings.bilstm and features in ((), (start.layers,)),
         bilstm=settings.bilstm,
         features=features,

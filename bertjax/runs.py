@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 from etils.epath import Path
 
-from bertjax import hosts
-from bertjax.config import ModelConfig, RowConfig, TaskConfig
+from bertjax import hosts, resuming
+from bertjax.config import ModelConfig, RowConfig, Settings, TaskConfig
 from bertjax.errors import UsageError, require
 from bertjax.files import (
     is_local,
@@ -21,31 +20,24 @@ from bertjax.files import (
     write_json,
 )
 from bertjax.messages import log
-from bertjax.model.activations import sample_values
+from bertjax.migrations import upgrade_run
+from bertjax.model.activations import Activation, sample_values, with_values
 from bertjax.model.heads import Network, abstract_network
 from bertjax.presets import FinetuneRecipe, Recipe
+from bertjax.resuming import Json
 from bertjax.tokenizer import Tokenizer
 from bertjax.training import checkpoint
 from bertjax.training.sharding import Layout
 from bertjax.weights import weights_of, with_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 CORPUS = "corpus"
 """Where a run that was given raw text keeps it, prepared."""
 _LOCK = ".lock"
 _BESIDE = CORPUS, _LOCK
 """What a folder may hold before it is a run."""
-_DATA = {
-    "corpus": "another corpus",
-    "train": "other --train data",
-    "dev": "other dev data",
-    "start": "another MODEL",
-    "activation_values": "another function under the activation's name",
-    "first_loss": "another model, loss or score",
-}
-_SAMPLED = {"activation_values": 1e-3, "first_loss": 2e-5}
-"""Numbers that stand for a function, and how far another machine's rounding may move them."""
+PRETRAINING, FINETUNING, OWN_MODEL = "pretraining", "fine-tuning", "`train`"
 
 
 def is_run(folder: Path) -> bool:
@@ -76,16 +68,35 @@ def _lock(folder: Path, manifest: str) -> Iterator[None]:
                 (folder / _LOCK).unlink(missing_ok=True)
 
 
+def read_run_manifest(folder: Path) -> Json:
+    """In today's format."""
+    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    upgrade_run(manifest)
+    return manifest
+
+
+def resumed(folder: Path, kind: str, settings: type[Settings], stated: Json) -> Json | None:
+    """For all hosts: the manifest of the run that is there, which must agree with what is stated."""
+    manifest = hosts.on_first(lambda: read_run_manifest(folder) if is_run(folder) else None)
+    if manifest:
+        require(_kind(manifest) == kind, f"{folder} holds a {_kind(manifest)} run. Choose another --out.")
+        hosts.together(lambda: _refuse(folder, kind, resuming.conflicts(manifest, settings, stated)))
+    return manifest
+
+
 def open_run(
     folder: Path,
     recipe: Recipe | FinetuneRecipe,
-    heads: tuple[str, ...],
+    network: Network,
     tokenizer: Tokenizer,
     start_len: int,
+    settings: Settings,
     **fingerprints: Any,
 ) -> None:
     """Creates the run. Each host checks that it is its own, from the same data and initial weights."""
-    described = asdict(recipe) | fingerprints
+    described = (
+        asdict(recipe) | {"activation_values": sample_values(network.encoder.activation)} | fingerprints
+    )
 
     def create() -> None:
         if is_run(folder):
@@ -93,93 +104,73 @@ def open_run(
         header = {
             "format_version": FORMAT_VERSION,
             "tokenizer": tokenizer.fingerprint,
-            "head_names": heads,
+            "head_names": list(network.heads),
             "start_len": start_len,
-            "activation_values": sample_values(recipe.model.activation),
         }
         with new_folder(folder, MANIFEST, _BESIDE) as staging:
             tokenizer.save(staging)
-            write_json(staging / MANIFEST, header | described)
+            write_json(staging / MANIFEST, header | described | {"settings": resuming.to_keep(settings)})
 
     hosts.on_first(create)
-    hosts.together(lambda: _require_same(folder, described))
+    require_same(folder, described)
 
 
-def open_own_run(folder: Path, described: dict[str, Any]) -> None:
+def open_own_run(folder: Path, described: Json, settings: Settings) -> None:
     """The same for a user's own model, which is known by its untrained losses and scores."""
-    header = {"format_version": FORMAT_VERSION}
-    hosts.on_first(lambda: None if is_run(folder) else write_json(folder / MANIFEST, header | described))
-    hosts.together(lambda: _require_same(folder, described))
+    manifest = {"format_version": FORMAT_VERSION} | described | {"settings": resuming.to_keep(settings)}
+    hosts.on_first(lambda: None if is_run(folder) else write_json(folder / MANIFEST, manifest))
+    require_same(folder, described)
 
 
-def _kind(manifest: dict[str, Any]) -> str:
-    return "`train`" if "own_model" in manifest else "fine-tuning" if "task" in manifest else "pretraining"
+def require_same(folder: Path, described: Json) -> None:
+    """On all hosts."""
+
+    def check() -> None:
+        require(is_run(folder), f"{folder} is not shared by all hosts. Use gs:// or a shared disk for --out.")
+        manifest = read_run_manifest(folder)
+        _refuse(folder, _kind(manifest), resuming.changes(manifest, described))
+
+    hosts.together(check)
 
 
-def _require_same(folder: Path, described: dict[str, Any]) -> None:
-    require(is_run(folder), f"{folder} is not shared by all hosts. Use gs:// or a shared disk for --out.")
-    manifest = _manifest(folder)
-    kind, found = _kind(manifest), changes(manifest, described)
-    require(kind == _kind(described), f"{folder} holds a {kind} run. Choose another --out.")
-    reusable = kind == "pretraining" and checkpoint.latest_step(folder)
-    keep = f", with --init {folder} to keep its weights" if reusable else ""
-    require(not found, f"{folder} was started with {'; '.join(found)}. Use another --out{keep}.")
+def _kind(manifest: Json) -> str:
+    return OWN_MODEL if "own_model" in manifest else FINETUNING if "task" in manifest else PRETRAINING
 
 
-def changes(before: dict[str, Any], now: dict[str, Any], both_ways: bool = False) -> list[str]:
-    """In words, those of `now`'s settings that were otherwise. With `both_ways`, also those that it lacks."""
-    before, now = flat(before), flat(now)
-    pairs = {name: (before.get(name), now.get(name)) for name in (before | now if both_ways else now)}
-    return [_change(name, *each) for name, each in pairs.items() if not _same(name, *each)]
+def _refuse(folder: Path, kind: str, changes: list[str]) -> None:
+    if changes:
+        reusable = kind == PRETRAINING and checkpoint.latest_step(folder)
+        keep = f", with --init {folder} to keep its weights" if reusable else ""
+        raise UsageError(f"{folder} was started with {'; '.join(changes)}. Use another --out{keep}.")
 
 
-def _same(name: str, before: Any, now: Any) -> bool:
-    if name in _SAMPLED and np.shape(before) == np.shape(now):
-        return np.allclose(before, now, _SAMPLED[name], _SAMPLED[name])
-    return bool(before == now)
+def activation_of(folder: Path, manifest: Json) -> Activation:
+    name = manifest["model"]["activation"]
+    if function := with_values(name, manifest["activation_values"]):
+        return function
+    raise UsageError(f"{folder} was trained with another function than the one now registered as {name}.")
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION)
-    if name := manifest.get("model", {}).get("activation"):
-        require(
-            _same("activation_values", manifest["activation_values"], sample_values(name)),
-            f"{folder} was trained with another function than the one now registered as {name}.",
-        )
-    return manifest
-
-
-def flat(settings: dict[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            found |= flat(value)
-        else:
-            found[name] = list(value) if isinstance(value, tuple) else value  # As JSON gives it back.
-    return found
-
-
-def _change(name: str, before: Any, now: Any) -> str:
-    if name in _DATA:
-        return _DATA[name]
-    if name == "init":
-        return "no --init" if before is None else "--init" if now is None else "another --init"
-    return f"{name}={before}, not {now}"
-
-
-def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int, int]:
-    """The fields of a `Bert`, at the best checkpoint or else the latest."""
-    manifest = _manifest(folder)
-    require("model" in manifest, f"{folder} holds your own model. The same `train` call returns it.")
+def tokenizer_of(folder: Path, manifest: Json) -> Tokenizer:
     tokenizer = Tokenizer.load(folder)
     require(
         tokenizer.fingerprint == manifest["tokenizer"], f"the tokenizer in {folder} is not the run's own."
     )
+    return replace(tokenizer, split_specials=True) if manifest.get("split_specials") else tokenizer
+
+
+def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int, int]:
+    """The fields of a `Bert`, at the best checkpoint or else the latest."""
+    manifest = read_run_manifest(folder)
+    require("model" in manifest, f"{folder} holds your own model. The same `train` call returns it.")
+    tokenizer, activation = tokenizer_of(folder, manifest), activation_of(folder, manifest)
     step, steps = checkpoint.latest_step(folder), manifest["optimizer"]["steps"]
     require(step, f"{folder} has no checkpoint: it has not saved one yet, or its study kept a better run.")
     unfinished = step < steps
     task = TaskConfig(**manifest["task"]) if "task" in manifest else None
-    network = abstract_network(ModelConfig(**manifest["model"]), manifest["head_names"])
+    network = abstract_network(
+        ModelConfig(**manifest["model"]), manifest["head_names"], activation=activation
+    )
     like = Layout.of_this_host().abstract({"weights": weights_of(network)})
     try:
         step, _ = checkpoint.best_of(folder, step) or (step, None)

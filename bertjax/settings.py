@@ -21,7 +21,7 @@ from bertjax.config import (
 )
 from bertjax.errors import UsageError, require
 
-Pooling = Literal["mean", "cls", "tokens"]
+Pooling = Literal["mean", "cls", "max", "tokens"]
 Format = Literal[
     "auto",
     "text",
@@ -90,7 +90,7 @@ class PrepareSettings(Settings):
 
 @dataclass(frozen=True)
 class RunSettings(Settings):
-    """How a run uses its machines. None of it changes the mathematics, so all may change on resuming."""
+    """How a run uses its machines. None of it changes the mathematics, so any may be changed on resuming."""
 
     precision: Precision = "auto"
     """Type of the matrix products in training. auto: bfloat16 where the hardware has it."""
@@ -309,7 +309,19 @@ class TableSettings(TextSettings):
 
 
 @dataclass(frozen=True)
-class _Finetuning(TableSettings):
+class LabelSettings(TableSettings):
+    """How to read their labels."""
+
+    tags: tuple[str, ...] = ()
+    """For ner data that has numbers for tags: the tag of each number, from 0."""
+    skip_bad_rows: bool = False
+    """Leave out and count the rows that cannot be read, in place of stopping."""
+    literal_labels: bool = False
+    """Take each label as it stands, even -, -1, one that joins others, or a rejected record's."""
+
+
+@dataclass(frozen=True)
+class _Finetuning(LabelSettings):
     epochs: int = 3
     """Passes over the training data. The one that scores best on the dev data is kept."""
     lr: float | None = None
@@ -317,18 +329,22 @@ class _Finetuning(TableSettings):
     batch_size: int = 32
     """Examples in a step, over all devices. Each window of a long text counts as one."""
     max_len: int | None = None
-    """Tokens in an example or a window. Default: 128, or 384 for squad."""
+    """Tokens in an example or a window. Default: 128, 384 for squad, or more for a head that is kept."""
     stride: int | None = None
     """Tokens from one window's start to the next's. Default: half a window, at most 128."""
     seed: int = 0
     """Decides the head's initial weights, data order and dropout."""
+    metric: str | None = None
+    """The score that chooses the best epoch. Default: the task's first."""
+    keep_overlap: bool = False
+    """Train even on examples that have a dev example's tokens, as published benchmarks do."""
 
     bilstm: bool = False
     """Put a two-layer BiLSTM between the encoder and the head."""
     features: tuple[int, ...] = ()
     """Freeze the encoder, and train the head on these layers. -1 is the last, and 0 the embeddings."""
-    dropout: float = 0.1
-    """In the encoder and before the head."""
+    dropout: float | None = None
+    """In the encoder and before the head. Default: 0.1, and before the head any classifier_dropout."""
     warmup_steps: int | None = None
     """Default: a tenth of the run."""
     weight_decay: float = OptimizerConfig.weight_decay
@@ -354,7 +370,7 @@ class FinetuneSettings(RunSettings, _Finetuning):
 @dataclass(frozen=True)
 class InferenceSettings(TextSettings):
     max_len: int | None = None
-    """Tokens in a text or a window. Default: as in fine-tuning, or all that the model has learnt."""
+    """Tokens in a text or a window. Default: the model's own length."""
     batch_size: int | None = None
     """Packed rows at a time, which changes only speed and memory. Default: by the device."""
     precision: Precision = "float32"
@@ -367,7 +383,7 @@ class InferenceSettings(TextSettings):
 
 
 @dataclass(frozen=True)
-class EvaluateSettings(InferenceSettings, TableSettings):
+class EvaluateSettings(InferenceSettings, LabelSettings):
     seq_len: int | None = None
     """For a pretrained model: tokens in a row. Default: that of its run, or 128."""
     eval_rows: int | None = None
@@ -389,12 +405,16 @@ class PredictSettings(InferenceSettings, TableSettings):
 
 @dataclass(frozen=True)
 class EmbedSettings(InferenceSettings):
-    pooling: Pooling = "mean"
-    """A text's vector is the mean of its tokens' or that of [CLS], or each token keeps its own."""
+    pooling: Pooling | None = None
+    """How a text's vector comes from its tokens', or each keeps its own. Default: the model's, or mean."""
     layers: tuple[int, ...] = (-1,)
     """Layers whose outputs are set side by side. -1 is the last, and 0 the embeddings."""
-    normalize: bool = False
-    """Scale each vector to length 1."""
+    normalize: bool | None = None
+    """Scale each vector to length 1. Default: if the model's settings do."""
+    prompt: str | None = None
+    """The name of one of the model's prompts, or a text to put before each. Default: the model's."""
+    plain: bool = False
+    """Ignore the model's sentence-transformers settings."""
 
     def _check(self) -> None:
         super()._check()

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import re
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,15 +13,13 @@ import tokenizers
 from etils.epath import Path
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, as_path, read_json, write_json
-from bertjax.hub import model_folder
-from bertjax.mecab import Mecab, is_japanese, mecab_of
+from bertjax.errors import require
+from bertjax.files import PathLike, write_json
+from bertjax.mecab import Mecab
 
-FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "added_tokens.json")
 CONTINUATION = "##"
 MAX_WORD_CHARACTERS = 100
-_WORD_CUTTER = pre_tokenizers.Sequence(
+WORD_CUTTER = pre_tokenizers.Sequence(
     [
         pre_tokenizers.BertPreTokenizer(),
         pre_tokenizers.Split(tokenizers.Regex(rf".{{1,{MAX_WORD_CHARACTERS}}}(?!\p{{M}})"), "isolated"),
@@ -57,7 +54,7 @@ class Located(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Text to ids. Special tokens never come from text: a literal [SEP] is punctuation and letters."""
+    """Text to ids, as transformers gives them. Two tokenizers are equal if they make the same corpus."""
 
     vocabulary: tuple[str, ...]
     lowercase: bool = True
@@ -69,6 +66,12 @@ class Tokenizer:
     """Whether a word that is too long is cut, and not [UNK]."""
     mecab: Mecab | None = None
     """Finds the words, in place of BERT's rules."""
+    compose: bool = field(default=False, compare=False)
+    """Whether a letter and its separate accent become one character (NFC), as they always do in a corpus."""
+    split_specials: bool = field(default=False, compare=False)
+    """Whether a special token that is written in a text is read as punctuation and letters."""
+    type_ids: bool = field(default=True, compare=False)
+    """Whether a pair's second text is marked as the second segment."""
 
     def __len__(self) -> int:
         return len(self.vocabulary)
@@ -89,76 +92,40 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two tokenizers exactly when they have the same tokens and rules."""
+        """Equal for two tokenizers exactly when they are equal."""
         rules = self.lowercase, self.strip_accents, self.split_cjk, self.specials, self.added
         words = self.cut_long_words, self.mecab
         return hashlib.sha256(json.dumps([self.vocabulary, *rules, *words]).encode()).hexdigest()[:16]
 
-    def _pipeline(self, *, match_specials: bool) -> tokenizers.Tokenizer:
-        model = models.WordPiece(
-            self.ids, unk_token=self.specials.unk, max_input_chars_per_word=MAX_WORD_CHARACTERS
-        )
-        pipeline = tokenizers.Tokenizer(model)
-        if self.mecab:
-            pipeline.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        else:
-            pipeline.normalizer = normalizers.BertNormalizer(
-                lowercase=self.lowercase,
-                strip_accents=self.strip_accents,
-                handle_chinese_chars=self.split_cjk,
-            )
-            pipeline.pre_tokenizer = (
-                _WORD_CUTTER if self.cut_long_words else pre_tokenizers.BertPreTokenizer()
-            )
-        pipeline.decoder = decoders.WordPiece()
-        added = [each for each in self.added if match_specials or not each.special]
-        pipeline.add_tokens([tokenizers.AddedToken(**each._asdict()) for each in added])
-        if match_specials:
-            cls, sep = self.specials.cls, self.specials.sep
-            pipeline.add_special_tokens(list(self.specials))
-            pipeline.post_processor = processors.BertProcessing((sep, self.ids[sep]), (cls, self.ids[cls]))
-        return pipeline
+    @cached_property
+    def _for_models(self) -> "_Reader":
+        if self.split_specials:
+            return _Reader(self, [each for each in self.added if not each.special])
+        return _Reader(self, self._added_and_special)
 
     @cached_property
-    def backend(self) -> tokenizers.Tokenizer:
-        return self._pipeline(match_specials=False)
+    def for_corpora(self) -> "_Reader":
+        """In a corpus, [SEP] and [MASK] are text: as tokens they would spoil the rows that hold them."""
+        return _Reader(self, self.added)
 
-    @cached_property
-    def _added_pattern(self) -> re.Pattern[str] | None:
-        longest_first = sorted(
-            (each.content for each in self.added if not each.special), key=len, reverse=True
-        )
-        return re.compile(f"({'|'.join(map(re.escape, longest_first))})") if longest_first else None
-
-    def spaced(self, texts: Sequence[str]) -> Sequence[str]:
-        """The texts as `backend` takes them."""
-        mecab = self.mecab
-        return [mecab.spaced(each, self.lowercase, self._added_pattern) for each in texts] if mecab else texts
+    @property
+    def _added_and_special(self) -> list[AddedToken]:
+        return [*self.added, *(AddedToken(each, special=True, normalized=False) for each in self.specials)]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, without [CLS] or [SEP]."""
+        """Each text's ids, without the [CLS] and [SEP] that frame it."""
         require(not isinstance(texts, str), "encode takes a list of texts.")
-        texts = self.spaced(texts)
+        texts, backend = self._for_models.spaced(texts), self._for_models.backend
         if len(texts) < 4 and sum(map(len, texts)) < 1000:  # Waking the library's threads would take longer.
-            return [self.backend.encode(each).ids for each in texts]
-        return [each.ids for each in self.backend.encode_batch_fast(texts)]
+            return [backend.encode(each).ids for each in texts]
+        return [each.ids for each in backend.encode_batch_fast(texts)]
 
     def locate(self, texts: Sequence[str]) -> list[Located]:
         """The same, with where each token is in its text."""
-        mecab = self.mecab
-        aligned = (
-            [mecab.aligned(each, self.lowercase, self._added_pattern) for each in texts] if mecab else []
-        )
-        located = [
-            Located(each.ids, np.array(each.offsets, np.int32).reshape(-1, 2), each.word_ids)
-            for each in self.backend.encode_batch([spaced for spaced, _ in aligned] or texts)
-        ]
-        for (_, offsets, _), (_, origins) in zip(located, aligned, strict=False):
-            offsets[:] = origins[offsets - [0, 1], [0, 1]]
-        return located
+        return self._for_models.locate(texts)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode([int(each) for each in ids])
+        return self._for_models.backend.decode([int(each) for each in ids], skip_special_tokens=False)
 
     def save(self, folder: Path, **more_settings: Any) -> None:
         (folder / "vocab.txt").write_bytes("".join(f"{each}\n" for each in self.vocabulary).encode())
@@ -167,113 +134,67 @@ class Tokenizer:
             added = {self.ids[each.content]: each._asdict() for each in self.added}
             settings |= self.mecab.settings() | {"added_tokens_decoder": added}
         else:
-            (folder / "tokenizer.json").write_bytes(self._pipeline(match_specials=True).to_str().encode())
+            backend, (_, _, cls, sep, _) = _Reader(self, self._added_and_special).backend, self.specials
+            backend.post_processor = processors.BertProcessing((sep, self.ids[sep]), (cls, self.ids[cls]))
+            (folder / "tokenizer.json").write_bytes(backend.to_str().encode())
+            own_rules = self.cut_long_words or self.compose
             settings |= {
                 # BertTokenizer would replace the rules in tokenizer.json with its own.
-                "tokenizer_class": "PreTrainedTokenizerFast" if self.cut_long_words else "BertTokenizer",
-                "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+                "tokenizer_class": "PreTrainedTokenizerFast" if own_rules else "BertTokenizer",
                 "strip_accents": self.strip_accents,
                 "tokenize_chinese_chars": self.split_cjk,
             }
         settings |= {f"{role}_token": token for role, token in self.specials._asdict().items()}
+        settings["model_input_names"] = ["input_ids", *["token_type_ids"] * self.type_ids, "attention_mask"]
+        settings["split_special_tokens"] = self.split_specials
         write_json(folder / "tokenizer_config.json", settings | more_settings)
 
     @classmethod
     def load(cls, source: PathLike) -> "Tokenizer":
         """From a corpus, a run, a Hugging Face folder or Hub name, or a vocab.txt file."""
-        path = as_path(source)
-        if path.exists() and not path.is_dir():
-            require(path.suffix == ".txt", f"{path} is not a vocab.txt file. Give the model's folder.")
-            if path.name != "vocab.txt":
-                return _assemble(path, _read_vocabulary(path), {}, {}, {})
-            source = path.parent
-        folder = model_folder(source, FILES)
-        whole, settings, added = (read_json(folder / n) if (folder / n).exists() else {} for n in FILES[1:])
-        rules: dict[str, Any]
-        if is_japanese(settings):
-            whole, mecab = {}, mecab_of(source, settings)
-            lowercase = bool(settings.get("do_lower_case"))
-            rules = {"lowercase": lowercase, "strip_accents": lowercase and not mecab, "split_cjk": False}
-            rules |= {"mecab": mecab}
+        from bertjax.tokenizer_files import read_tokenizer
+
+        return read_tokenizer(source)
+
+
+class _Reader:
+    """A tokenizer's rules in the tokenizers library. The `whole` tokens are matched before all else."""
+
+    def __init__(self, rules: Tokenizer, whole: Sequence[AddedToken]) -> None:
+        self._mecab, self._lowercase = rules.mecab, rules.lowercase
+        longest_first = sorted((each.content for each in whole), key=len, reverse=True)
+        self._whole = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if whole else None
+
+        model = models.WordPiece(
+            rules.ids, unk_token=rules.specials.unk, max_input_chars_per_word=MAX_WORD_CHARACTERS
+        )
+        self.backend = backend = tokenizers.Tokenizer(model)
+        if rules.mecab:
+            backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         else:
-            rules = {"cut_long_words": whole.get("pre_tokenizer") == json.loads(_WORD_CUTTER.__getstate__())}
-            _require_plain_wordpiece(source, whole, settings, rules["cut_long_words"])
-        if whole:
-            vocabulary = {number: token for token, number in whole["model"]["vocab"].items()}
-        else:
-            require((folder / "vocab.txt").exists(), f"{source} has no vocab.txt or tokenizer.json.")
-            vocabulary = _read_vocabulary(folder / "vocab.txt")
-        extra = {number: {"content": token} for token, number in added.items()}
-        extra |= {int(number): each for number, each in settings.get("added_tokens_decoder", {}).items()}
-        extra |= {each["id"]: each for each in whole.get("added_tokens", [])}
-        return replace(_assemble(source, vocabulary, extra, settings, whole.get("normalizer") or {}), **rules)
+            bert = normalizers.BertNormalizer(
+                lowercase=rules.lowercase,
+                strip_accents=rules.strip_accents,
+                handle_chinese_chars=rules.split_cjk,
+            )
+            backend.normalizer = normalizers.Sequence([normalizers.NFC(), bert]) if rules.compose else bert
+            backend.pre_tokenizer = WORD_CUTTER if rules.cut_long_words else pre_tokenizers.BertPreTokenizer()
+        backend.decoder = decoders.WordPiece()
+        backend.add_tokens([tokenizers.AddedToken(**each._asdict()) for each in whole])
 
+    def spaced(self, texts: Sequence[str]) -> Sequence[str]:
+        """The texts as `backend` takes them."""
+        if self._mecab is None:
+            return texts
+        return [self._mecab.spaced(each, self._lowercase, self._whole) for each in texts]
 
-def _read_vocabulary(path: Path) -> dict[int, str]:
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text.") from None
-    # Not splitlines: some vocabularies hold U+2028 as a token.
-    return dict(enumerate(text.replace("\r\n", "\n").rstrip("\n").split("\n")))
-
-
-def _require_plain_wordpiece(
-    source: PathLike, whole: dict[str, Any], settings: dict[str, Any], cuts: bool
-) -> None:
-    name = settings.get("tokenizer_class") or "BertTokenizer"
-    parts = [(whole.get(part) or {}).get("type") for part in ("model", "normalizer", "pre_tokenizer")]
-    if whole:
-        # Early tokenizer.json files do not name their model's type.
-        plain = parts[0] in ("WordPiece", None) and parts[1] == "BertNormalizer"
-        plain = plain and (parts[2] == "BertPreTokenizer" or cuts)
-    else:
-        plain = name.removesuffix("Fast") in ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
-    found = " + ".join(filter(None, parts)) or name
-    require(plain, f"{source} has a tokenizer of another kind ({found}). bertjax reads BERT's WordPiece.")
-
-
-def _assemble(
-    source: PathLike,
-    vocabulary: dict[int, str],
-    extra: dict[int, dict[str, Any]],
-    settings: dict[str, Any],
-    normalizer: dict[str, Any],
-) -> Tokenizer:
-    named = [settings.get(f"{role}_token") or default for role, default in Specials()._asdict().items()]
-    specials = Specials(*(each["content"] if isinstance(each, dict) else each for each in named))
-    added = tuple(
-        AddedToken(**{name: each[name] for name in AddedToken._fields if name in each})
-        for _, each in sorted(extra.items())
-        if each["content"] not in specials
-    )
-    by_id = vocabulary | {number: each["content"] for number, each in extra.items()}
-    # A repeated line in vocab.txt leaves an id that no text reaches.
-    last = {token: number for number, token in sorted(by_id.items())}
-    require(max(by_id, default=0) < 2 * len(by_id), f"{source} has an empty or damaged vocabulary.")
-    tokens = tuple(
-        by_id[n] if last.get(by_id.get(n, "")) == n else f"[gap{n}]" for n in range(max(by_id) + 1)
-    )
-    missing = [each for each in specials if each not in last]
-    require(not missing, f"{source} is not a BERT vocabulary: it lacks {', '.join(missing)}.")
-
-    lowercase = settings.get("do_lower_case", normalizer.get("lowercase"))
-    strip_accents = settings.get("strip_accents", normalizer.get("strip_accents"))
-    if lowercase is None:
-        # A bare vocab.txt does not say how it was made, but text that was stripped left no such tokens.
-        words = [each.removeprefix(CONTINUATION) for each in tokens]
-        lowercase = not any(each.isascii() and each.isalpha() and not each.islower() for each in words)
-        strip_accents = lowercase and not any(map(_has_marks, words))
-    return Tokenizer(
-        tokens,
-        lowercase=lowercase,
-        strip_accents=lowercase if strip_accents is None else strip_accents,
-        split_cjk=settings.get("tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True)),
-        specials=specials,
-        added=added,
-    )
-
-
-def _has_marks(token: str) -> bool:
-    """Would stripping accents change it? That also takes Hangul syllables apart."""
-    return not unicodedata.is_normalized("NFD", token) or "Mn" in map(unicodedata.category, token)
+    def locate(self, texts: Sequence[str]) -> list[Located]:
+        mecab = self._mecab
+        aligned = [mecab.aligned(each, self._lowercase, self._whole) for each in texts] if mecab else []
+        located = [
+            Located(each.ids, np.array(each.offsets, np.int32).reshape(-1, 2), each.word_ids)
+            for each in self.backend.encode_batch([spaced for spaced, _ in aligned] or texts)
+        ]
+        for (_, offsets, _), (_, origins) in zip(located, aligned, strict=False):
+            offsets[:] = origins[offsets - [0, 1], [0, 1]]
+        return located

@@ -16,7 +16,7 @@ from bertjax.config import TaskConfig
 from bertjax.data.corpus import Split
 from bertjax.data.vocabulary import train_tokenizer
 from bertjax.model.heads import abstract_network
-from bertjax.settings import TableSettings
+from bertjax.settings import LabelSettings
 from bertjax.tasks.catalog import task_for
 from bertjax.tokenizer import Specials
 from bertjax.weights import weights_of, with_weights
@@ -106,8 +106,8 @@ def toy_sentence(rng, low=2, high=10):
 
 
 def read_examples(task, data, labelled=True, **settings):
-    job, chosen = task_for(TaskConfig(task, 32), toy_tokenizer()), TableSettings(**settings)
-    return job.read_labelled(data, chosen) if labelled else list(job.read(data, chosen))
+    job, chosen = task_for(TaskConfig(task, 32), toy_tokenizer()), LabelSettings(**settings)
+    return job.read_labelled(data, chosen).examples if labelled else list(job.read(data, chosen))
 
 
 def assert_trees_close(actual, expected, tolerance):

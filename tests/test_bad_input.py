@@ -36,7 +36,9 @@ BAD_FILES = {
 def places(corpus, run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     examples = [{"text": each, "label": each} for each in ("bada", "kile")]
-    tuned = bj.finetune(run, task="classify", train=examples, dev=examples, out=folder / "tuned", epochs=1)
+    tuned = bj.finetune(
+        run, task="classify", train=examples, dev=examples, out=folder / "tuned", epochs=1, keep_overlap=True
+    )
     tuned.export_hf(folder / "export")
     bj.ablate({"a": {}}, corpus, out=folder / "study", seeds=1, steps=2, layers=1, width=8, eval_rows=8)
     return {"corpus": corpus.path, "run": run} | {each.name: each for each in folder.iterdir()}

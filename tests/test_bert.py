@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -55,3 +57,18 @@ def test_texts_of_new_lengths_compile_only_a_few_shapes(run, caplog):
             tuned.embed(["bada " * words] * (words % 3 + 1))
             assert len(pretrained.fill_mask("kile " * words + "[MASK] " * (words % 3 + 2))) == words % 3 + 2
     assert 3 <= caplog.text.count("Finished XLA compilation") <= 9
+
+
+def test_loading_hides_no_other_codes_errors(run):
+    script = f"""
+import sys, bertjax
+class Other:
+    def __del__(self):
+        raise RuntimeError("Event loop is closed")
+bertjax.load({str(run)!r})
+assert sys.unraisablehook is sys.__unraisablehook__
+with bertjax.training.quiet.quietly():
+    Other()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "Event loop is closed" in result.stderr

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from bertjax.cli import main
-from tests.helpers import SMALL_RUN, flags
+from tests.helpers import SMALL_RUN, command, flags, wait_until
 
 
 def test_the_main_job_prints_only_json_on_stdout(toy_file, tmp_path, capfd, monkeypatch):
@@ -55,17 +55,17 @@ def test_a_mistake_gives_one_message_and_status_2(arguments, message, tmp_path, 
 
 def test_help_and_prepare_do_not_import_jax(toy_file, tmp_path):
     for arguments in ["pretrain", "--help"], ["prepare", toy_file, "--out", tmp_path]:
-        command = [sys.executable, "-X", "importtime", "-m", "bertjax", *arguments]
-        imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        words = [sys.executable, "-X", "importtime", "-m", "bertjax", *arguments]
+        imports = subprocess.run(words, capture_output=True, text=True, check=True).stderr
         assert " tyro\n" in imports and " jax\n" not in imports
 
 
 def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(corpus, tmp_path):
     reader, terminal = pty.openpty()
-    command = [sys.executable, "-m", "bertjax", "pretrain", corpus.path, "--out", tmp_path, *flags(SMALL_RUN)]
+    words = [sys.executable, "-m", "bertjax", "pretrain", corpus.path, "--out", tmp_path, *flags(SMALL_RUN)]
     shown = b""
     with subprocess.Popen(
-        command, stderr=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "80"}
+        words, stderr=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "80"}
     ) as process:
         os.close(terminal)
         with suppress(OSError):  # How Linux reports a closed terminal.
@@ -75,3 +75,12 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(corpus, tmp_path):
     assert process.returncode == 0
     last = [line for line in shown.decode().splitlines() if "━" in line][-1]
     assert all(each in last for each in ("20/20", "loss", "tokens/s", "left"))
+
+
+def test_sigterm_leaves_nothing_half_written(run, tmp_path):
+    (tmp_path / "texts.txt").write_text("bada kile moni\n" * 2_000_000)
+    with command("embed", run, tmp_path / "texts.txt", "--out", tmp_path / "a.npy") as process:
+        wait_until(lambda: any(each.stat().st_size for each in tmp_path.glob(".partial-*/*")), process)
+        process.terminate()
+        assert process.wait() == 143
+    assert [each.name for each in tmp_path.iterdir()] == ["texts.txt"]

@@ -110,12 +110,46 @@ def test_a_run_exports_with_the_same_token_ids_and_logits(run, tmp_path):
     assert theirs.model_max_length == SMALL_RUN["seq_len"]
 
 
-@pytest.mark.parametrize("activation", ["leaky_relu:0.2", "squared"])
-def test_an_activation_that_transformers_lacks_is_refused(corpus, tmp_path, activation):
-    bj.register_activation("squared", lambda x: jax.nn.relu(x) ** 2)
-    with pytest.raises(bj.UsageError, match=f"cannot express the activation {activation}"):
-        small_bert(corpus, activation=activation).export_hf(tmp_path / "out")
+def with_activation(corpus, function):
+    bert = small_bert(corpus)
+    return bj.Bert(lively_network(bert.config, activation=function), bert.tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (bj.get_activation("leaky_relu:0.2"), "leaky_relu:0.2"),
+        (jax.nn.softplus, "softplus"),
+        (jax.nn.relu6, "relu6"),
+    ],
+)
+def test_an_activation_that_transformers_lacks_is_refused(corpus, tmp_path, function, name):
+    with pytest.raises(bj.UsageError, match=f"cannot express the activation {name}"):
+        with_activation(corpus, function).export_hf(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(lambda x: jax.nn.relu(x) ** 2, "relu2"), (jax.nn.gelu, "gelu_new")]
+)
+def test_an_own_function_that_transformers_has_exports_under_its_name_there(corpus, tmp_path, function, name):
+    bert = with_activation(corpus, function)
+    bert.export_hf(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["hidden_act"] == name
+    assert_same_outputs(bert, tmp_path, 1e-4, texts=TOY)
+
+
+def test_googles_tensorflow_checkpoint_is_named_as_one(tmp_path):
+    for name in (
+        "bert_config.json",
+        "vocab.txt",
+        "bert_model.ckpt.index",
+        "bert_model.ckpt.data-00000-of-00001",
+    ):
+        (tmp_path / name).touch()
+    for model in tmp_path, tmp_path / "bert_model.ckpt", tmp_path / "bert_model.ckpt.index":
+        with pytest.raises(bj.UsageError, match="is a TensorFlow checkpoint"):
+            bj.load(model)
 
 
 @pytest.fixture
@@ -189,6 +223,10 @@ def test_a_pickle_is_not_opened_and_the_printed_command_converts_it(exported, tm
         ({"model_type": "roberta"}, "model_type roberta"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_act": "mish"}, "activation mish"),
+        ({"tie_word_embeddings": False}, "tie_word_embeddings"),
+        ({"add_cross_attention": True}, "add_cross_attention"),
+        ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
+        ({"is_causal": True}, "is_causal"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(exported, change, message):

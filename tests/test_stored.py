@@ -6,11 +6,13 @@ For a new format version, run this file as a module with the new folder's path.
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
+import transformers
 
 import bertjax as bj
 from bertjax.training import checkpoint
@@ -56,11 +58,62 @@ def test_a_corpus_runs_a_study_and_an_export_give_what_they_gave(folder, tmp_pat
         np.testing.assert_allclose(found[name], expected[name], atol=1e-3, err_msg=name)
 
 
+UNFINISHED = Path(__file__).parent / "unfinished/format-1"
+"""Runs of the first release, stopped half way, with what that release made of them in the end.
+
+Their tables have all that is now read otherwise: dev rows among the training rows, the label -, and [SEP].
+"""
+
+
+@pytest.fixture
+def unfinished(tmp_path):
+    return shutil.copytree(UNFINISHED, tmp_path / "copy"), json.loads(
+        (UNFINISHED / "expected.json").read_text()
+    )
+
+
+def test_a_stored_run_on_raw_text_resumes_with_no_setting_stated(unfinished):
+    folder, expected = unfinished
+    bert = bj.pretrain(folder / "text.txt", out=folder / "fast", precision="float32")
+    assert bert.summary["mlm_loss"] == pytest.approx(expected["fast"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("name", "dev"), [("given", "dev.csv"), ("split", None)])
+def test_a_stored_fine_tuning_resumes_on_the_examples_that_it_had(unfinished, name, dev):
+    folder, expected = unfinished
+    data = {"train": folder / "train.csv", "dev": dev and folder / dev}
+    tuned = bj.finetune(
+        VERSIONS[0] / "export", task="classify", out=folder / name, precision="float32", **data
+    )
+    tuned.export_hf(folder / "export")
+    theirs = transformers.pipeline("text-classification", str(folder / "export"), top_k=None, device="cpu")
+    scores = [
+        each.predict(["bada [SEP] kile"], all_scores=True)[0]["scores"]
+        for each in (tuned, bj.load(folder / name))
+    ]
+    scores.append({each["label"]: each["score"] for each in theirs(["bada [SEP] kile"])[0]})
+    assert [each["-"] for each in scores] == pytest.approx([expected[name]] * 3, abs=1e-4)
+
+
+def test_a_stored_study_takes_another_seed_with_no_setting_stated(unfinished):
+    folder, expected = unfinished
+    tasks = {"toy": {"train": folder / "train.csv", "dev": folder / "dev.csv"}}
+    again = partial(
+        bj.ablate, corpus=VERSIONS[0] / "corpus", out=folder / "study", tasks=tasks, precision="float32"
+    )
+    (arm,) = again({"a": {}}, seeds=2).arms
+    assert [arm["mlm_loss"], arm["toy_accuracy"]] == pytest.approx(expected["study"], abs=1e-3)
+    with pytest.raises(bj.UsageError, match="layers=1, not 2"):
+        again({"a": {}, "new": {}})
+
+
 def store(folder, scratch):
     corpus = bj.prepare(toy_text(40).split("\n\n"), out=folder / "corpus")
     bert = bj.pretrain(corpus, out=scratch, **RUN, save_every=2)
     (cut_back(scratch, folder / "run", 2) / "result.json").unlink()
-    tuned = bj.finetune(bert, task="classify", train=EXAMPLES, dev=EXAMPLES, out=folder / "tuned", lr=0.05)
+    tuned = bj.finetune(
+        bert, task="classify", train=EXAMPLES, dev=EXAMPLES, out=folder / "tuned", lr=0.05, keep_overlap=True
+    )
     tuned.export_hf(folder / "export")
     bj.ablate({"a": {}}, corpus, out=folder / "study", seeds=1, **RUN)
     checkpoint.discard(folder / "study/runs/a/seed-0/pretraining")

@@ -1,11 +1,18 @@
+import json
+import shutil
+import unicodedata
+
 import pytest
 from transformers import AutoTokenizer
 
 import bertjax as bj
 from bertjax.data.demo import demo_text
+from bertjax.data.windows import with_marks
 from bertjax.files import as_path
+from bertjax.mecab import Mecab
 from tests.helpers import TINY_HUB_MODEL, trained_tokenizer
 
+WEIGHTS = shutil.ignore_patterns("*.safetensors")
 TEXTS = [
     "Héllo, WORLD!  It's 3.14…",
     "naïve\u00a0café\tが 中文 한국 🙂",
@@ -57,12 +64,6 @@ def test_a_bare_vocabulary_with_marks_keeps_them(tmp_path, word):
     assert bj.Tokenizer.load(tmp_path).encode([word]) == [[5]]
 
 
-def test_a_special_token_written_in_text_stays_text():
-    tokenizer = trained_tokenizer(["a [SEP] [MASK] [CLS] b"], 100, lowercase=False)
-    (ids,) = tokenizer.encode(["a [SEP] [MASK] b"])
-    assert [tokenizer.vocabulary[each] for each in ids] == ["a", "[", "SEP", "]", "[", "MASK", "]", "b"]
-
-
 def test_other_kinds_of_tokenizer_are_refused(tmp_path):
     (tmp_path / "vocab.txt").write_text("just\nwords\n")
     with pytest.raises(bj.UsageError, match=r"lacks \[PAD\]"):
@@ -86,3 +87,61 @@ def test_thai_phrases_of_any_length_survive_here_and_in_transformers(tmp_path):
     assert pair["input_ids"] == [2, *ids, 3, *ids, 3] and sum(pair["token_type_ids"]) == len(ids) + 1
     theirs.save_pretrained(tmp_path / "theirs")
     assert bj.Tokenizer.load(tmp_path / "theirs") == tokenizer
+
+
+MARKED = ["a [E1] b[/E1] [unused1] [SEP] [sep] [MASK]c [PAD]", unicodedata.normalize("NFD", "café が 한국")]
+
+
+def assert_agrees_with_its_original_and_its_copy(folder):
+    ours, copy = bj.Tokenizer.load(folder), folder / "copy"
+    copy.mkdir()
+    ours.save(as_path(copy))
+    for each in folder, copy:
+        theirs = AutoTokenizer.from_pretrained(each)
+        expected = theirs(MARKED, add_special_tokens=False)["input_ids"]
+        assert ours.encode(MARKED) == bj.Tokenizer.load(each).encode(MARKED) == expected
+        assert [found.ids for found in ours.locate(MARKED)] == expected
+        assert ours.type_ids == ("token_type_ids" in theirs("a", "b"))
+    return ours
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("tokenizer_config.json", {}),
+        ("tokenizer_config.json", {"additional_special_tokens": ["[unused1]"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": ["[unused1]"], "split_special_tokens": True}),
+        ("tokenizer_config.json", {"tokenizer_class": "DistilBertTokenizer"}),
+        ("tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "do_lower_case": True}),
+        ("special_tokens_map.json", {"additional_special_tokens": ["[unused1]"]}),
+    ],
+)
+def test_a_hub_tokenizer_follows_its_settings_as_transformers_does(hub, tmp_path, file, settings):
+    folder = shutil.copytree(
+        hub("google-bert/bert-base-cased", weights=False), tmp_path / "model", ignore=WEIGHTS
+    )
+    before = json.loads((folder / file).read_text()) if (folder / file).exists() else {}
+    (folder / file).write_text(json.dumps(before | settings))
+    assert_agrees_with_its_original_and_its_copy(folder)
+
+
+@pytest.mark.parametrize("rules", [{}, {"mecab": Mecab(), "split_cjk": False}], ids=["bert", "mecab"])
+def test_added_special_tokens_stay_whole_in_a_model_and_in_a_corpus(tmp_path, rules):
+    trained_tokenizer(MARKED, 200, **rules).save(as_path(tmp_path))
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    theirs.add_special_tokens({"additional_special_tokens": ["[E1]", "[/E1]"]})
+    theirs.save_pretrained(tmp_path / "added")
+    ours = assert_agrees_with_its_original_and_its_copy(tmp_path / "added")
+    corpus = bj.prepare(["a [E1] b [SEP]"], valid=["c b"], tokenizer=ours, out=tmp_path / "corpus")
+    assert [ours.vocabulary[each] for each in corpus.train.document(0)][:4] == ["a", "[E1]", "b", "["]
+
+
+def test_a_trained_vocabulary_reads_decomposed_text_as_composed_also_in_transformers(tmp_path):
+    composed = "データがあります café 한국"
+    both = [composed, unicodedata.normalize("NFD", composed)]
+    bj.prepare([composed], valid=["café が"], out=tmp_path)
+    ours, theirs = bj.Tokenizer.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    first, second = ours.encode(both)
+    assert first == second and ours.special_id("unk") not in first
+    assert theirs(both, add_special_tokens=False)["input_ids"] == [first, first]
+    assert with_marks(both[1], 0, ours.locate(both)[1].offsets[-1, 1]) == (0, len(both[1]))

@@ -6,7 +6,6 @@ import re
 import sys
 import tomllib
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
 
@@ -46,6 +45,12 @@ def _show(result: dict[str, Any], json: bool) -> None:
                 if isinstance(value, float) and value < 1000
                 else f"{name}: {value:,.0f}"
             )
+
+
+def _stated(flags: Any) -> dict[str, Any]:
+    """Only the flags that were given, as a Python caller would pass them."""
+    given = {name: value for name, value in vars(flags).items() if value is not None and value is not False}
+    return {name.removeprefix("no_"): not name.startswith("no_") and value for name, value in given.items()}
 
 
 def _paths(names: Sequence[str]) -> list[Any]:
@@ -95,7 +100,7 @@ def prepare(
         tokenizer: Reuse the vocabulary of this model, corpus or vocab.txt. Default: train one.
     """
     corpus = bj.prepare(
-        _paths(sources), out=out, valid=_paths(valid), tokenizer=tokenizer, **asdict(settings)
+        _paths(sources), out=out, valid=_paths(valid), tokenizer=tokenizer, **_stated(settings)
     )
     if json:
         _show(corpus.summary, json)
@@ -117,7 +122,7 @@ def pretrain(
         out: The run's folder.
         init: Start from this model's weights: a run folder, a Hugging Face folder or a Hub name.
     """
-    _train(lambda: bj.pretrain(_paths(corpus), out=out, init=init, **asdict(settings)), json)
+    _train(lambda: bj.pretrain(_paths(corpus), out=out, init=init, **_stated(settings)), json)
 
 
 def plan(
@@ -138,7 +143,7 @@ def plan(
     """
     from bertjax.workflows.planning import describe
 
-    result = bj.plan(corpus, out=out, init=init, **asdict(settings))
+    result = bj.plan(_paths(corpus), out=out, init=init, **_stated(settings))
     print(json_module.dumps(result) if json else describe(result))
 
 
@@ -156,13 +161,14 @@ def finetune(
     """Fine-tune a model on labelled examples. The same command again resumes it.
 
     Args:
-        task: classify, regress, choice, squad, ner, or a GLUE task such as sst2.
+        task: classify, multilabel, regress, choice, squad, ner, or a GLUE task such as sst2.
         train: CSV, TSV, JSON, JSON Lines, Parquet or CoNLL files, a folder or glob, or tfds:NAME[:SPLIT].
         dev: Examples that choose the best epoch. Default: a tenth of --train is held out.
         out: The run's folder.
     """
     _train(
-        lambda: bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **asdict(settings)), json
+        lambda: bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **_stated(settings)),
+        json,
     )
 
 
@@ -179,12 +185,12 @@ def evaluate(
     Args:
         data: A corpus, whose held-out part is scored, raw text, or labelled files.
     """
-    _show(bj.evaluate(model, _paths(data), **asdict(settings)), json)
+    _show(bj.evaluate(model, _paths(data), **_stated(settings)), json)
 
 
 def predict(model: Model, file: File, /, *, settings: PredictSettings) -> None:
     """Print a fine-tuned model's predictions as JSON Lines, one for each input, in order."""
-    for each in bj.predict(model, file, **asdict(settings)):
+    for each in bj.predict(model, *_paths([file]), **_stated(settings)):
         # Other scripts stay legible. The three escaped here would end a line for some readers.
         line = json_module.dumps(each, ensure_ascii=False).translate(_LINE_BREAKS)
         sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
@@ -197,7 +203,7 @@ def embed(model: Model, file: File, /, *, out: str, settings: EmbedSettings, jso
     Args:
         out: The .npy file to create.
     """
-    _show(bj.embed(model, file, out=out, **asdict(settings)), json)
+    _show(bj.embed(model, *_paths([file]), out=out, **_stated(settings)), json)
 
 
 def fill_mask(
@@ -288,7 +294,7 @@ def ablate(
     """
     require(study != "finetuning" or len(corpus) == 1, "the finetuning study takes one model.")
     data = corpus[0] if study == "finetuning" else _paths(corpus)
-    work = partial(bj.ablate, study, data, out=out, tasks=_tasks(list(task)), init=init, **asdict(settings))
+    work = partial(bj.ablate, study, data, out=out, tasks=_tasks(list(task)), init=init, **_stated(settings))
     _train(work, json, _show_results)
 
 

@@ -15,12 +15,26 @@ _HINT = tyro.conf.arg(help_behavior_hint=lambda x: "" if x in ("None", "False", 
 
 
 def _flags(kind: Any) -> Any:
+    """For a class of settings, one in which each is None or False unless the user states it."""
     if not (isinstance(kind, type) and is_dataclass(kind)):
         return Annotated[kind, _HINT]
-    hinted = [(each.name, _flags(each.type), each.default) for each in fields(kind)]
+    flags: list[tuple[str, Any, Any]] = []
+    for each in fields(kind):
+        if each.type not in (bool, bool | None):
+            flags.append((each.name, Annotated[each.type | None, _hint(each.default)], None))  # type: ignore[operator]
+            continue
+        flags.append((each.name, Annotated[bool, _HINT], False))
+        if each.default is None:
+            opposite = tyro.conf.arg(help=f"The opposite of --{each.name}.")
+            flags.append((f"no_{each.name}", Annotated[bool, _HINT, opposite], False))
     unchecked = {"__post_init__": lambda _: None}  # The workflow checks them.
-    flags = make_dataclass("Flags", hinted, bases=(kind,), namespace=unchecked, frozen=True)
-    return Annotated[flags, tyro.conf.arg(name="")]
+    stated = make_dataclass("Flags", flags, bases=(kind,), namespace=unchecked, frozen=True)
+    return Annotated[stated, tyro.conf.arg(name="")]
+
+
+def _hint(default: Any) -> Any:
+    shown = " ".join(map(str, default)) if isinstance(default, tuple) else "" if default is None else default
+    return tyro.conf.arg(help_behavior_hint=f"(default: {shown})" * (shown != ""))
 
 
 def _described(function: Any, example: str) -> Callable[..., None]:

@@ -1,12 +1,12 @@
 """Dividing sources among shards, and a shard's text into jobs."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from bertjax.data.documents import read_passages
+from bertjax.data.coverage import garbled_length, require_not_garbled
+from bertjax.data.documents import Tally, read_passages
 from bertjax.data.lines import Passages
 from bertjax.data.source import Source
 from bertjax.data.workers import cores, in_workers
@@ -15,6 +15,7 @@ from bertjax.settings import PrepareSettings
 
 BUNDLE_BYTES = 1_000_000
 CHUNK_CHARACTERS = 2_000_000
+_JUDGED_CHARACTERS = 200_000
 _SECONDS_BETWEEN_REPORTS = 15
 Result = TypeVar("Result")
 
@@ -31,7 +32,7 @@ class Chunk(NamedTuple):
     bundle: int
     number: int
     passages: list[str | None]
-    readings: Counter[str]
+    tally: Tally
     last: bool = False
 
 
@@ -47,17 +48,29 @@ class Bundle(NamedTuple):
         return sum(each.source.size for each in self.shares)
 
     def chunks(self) -> Iterator[Chunk]:
-        chunk, size = Chunk(self.number, 0, [], Counter()), 0
+        chunk, size = Chunk(self.number, 0, [], Tally()), 0
         for source, first, every in self.shares:
-            passages = read_passages(source, self.settings, readings := Counter[str]())
+            passages = _unless_garbled(source, read_passages(source, self.settings, tally := Tally()))
             for passage in _some_documents(passages, first, every) if every > 1 else passages:
                 chunk.passages.append(passage)
                 size += 20 + len(passage or "")
                 if size > CHUNK_CHARACTERS:
                     yield chunk
-                    chunk, size = Chunk(self.number, chunk.number + 1, [], Counter()), 0
-            chunk.readings.update(readings)
+                    chunk, size = Chunk(self.number, chunk.number + 1, [], Tally()), 0
+            chunk.tally.add(vars(tally))
         yield chunk._replace(last=True)
+
+
+def _unless_garbled(source: Source, passages: Passages) -> Passages:
+    """A file is judged by its start, so that one of noise is refused at once."""
+    garbled = characters = 0
+    for passage in passages:
+        yield passage
+        garbled, characters = garbled + garbled_length(passage or ""), characters + len(passage or "")
+        if characters > _JUDGED_CHARACTERS:
+            break
+    require_not_garbled(source.name, garbled, characters)
+    yield from passages
 
 
 def _some_documents(passages: Passages, first: int, every: int) -> Passages:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from bertjax.errors import UsageError, require
@@ -10,6 +10,8 @@ from bertjax.errors import UsageError, require
 TEXTS = "text", "sentence review comment content message tweet body document utterance input"
 """Obvious names, in tiers. A name from a later tier counts only if there is none from an earlier one."""
 LABELS = "label labels gold_label", "class category target sentiment intent is_duplicate quality"
+_OWN = {"text", "textpair", "label", "question", "context", "answers", "choices", "tokens", "entities"}
+"""bertjax's own names, as keys. A list of texts or pairs has the first two."""
 
 
 @lru_cache(maxsize=4096)
@@ -24,13 +26,30 @@ class Columns:
 
     table: str
     names: Sequence[str]
+    seen: Sequence[str] = ()
+    """The keys that were `noticed` in the model's training data."""
+    noticed: set[str] = field(default_factory=set)
+    """The keys that a task has asked for and found."""
 
     @cached_property
     def keys(self) -> list[str]:
         return [key(each) for each in self.names]
 
     def has(self, *names: str | None) -> bool:
-        return all(each and key(each) in self.keys for each in names)
+        found = all(each and key(each) in self.keys for each in names)
+        if found:
+            self.noticed.update(map(key, names))
+        return found
+
+    def was_seen(self, *names: str) -> bool:
+        return all(key(each) in self.seen for each in names)
+
+    def remembered(self, *names: str, flag: str) -> bool:
+        """Has it these columns, which were named in training? Only bertjax's own names may stand in."""
+        if self.has(*names) or set(self.keys) <= _OWN:
+            return self.has(*names)
+        missing = next(each for each in names if not self.has(each))
+        raise self.error(f"no column {missing}, which the model was trained on", f" Name one with {flag}.")
 
     def named(self, name: str) -> str:
         count = self.keys.count(key(name))
@@ -40,15 +59,17 @@ class Columns:
 
     def find(self, given: str | None, *tiers: str, flag: str, remembered: str | None = None) -> str | None:
         """The column that the user named, now or in training, or else the obvious one, if there is one."""
-        chosen = given or (remembered if self.has(remembered) else None)
-        if chosen:
-            return self.named(chosen)
-        for tier in tiers:
-            found = [each for each in tier.split() if self.has(each)]
-            require(len(found) < 2, f"{self.table} has both {' and '.join(found)}. Choose one with {flag}.")
-            if found:
-                return self.named(found[0])
-        return None
+        if given or (remembered and self.remembered(remembered, flag=flag)):
+            return self.named(given or str(remembered))
+        present = [[each for each in tier.split() if self.has(each)] for tier in tiers]
+        trained = next((each for tier in tiers for each in tier.split() if self.was_seen(each)), None)
+        if trained and self.has(trained):
+            return self.named(trained)
+        found = next(filter(None, present), [])
+        require(len(found) < 2, f"{self.table} has both {' and '.join(found)}. Choose one with {flag}.")
+        if found and trained and self.was_seen(found[0]):  # It was there in training too, and was not read.
+            self.remembered(trained, flag=flag)
+        return self.named(found[0]) if found else None
 
     def need(
         self, what: str, given: str | None, *tiers: str, flag: str, remembered: str | None = None

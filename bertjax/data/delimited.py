@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertjax.data.columns import key
 from bertjax.data.source import Source
@@ -17,18 +17,23 @@ Row = tuple[int, list[str]]
 
 _SEPARATORS = "\t,;|"
 _NO_SEPARATOR = "\0"  # Which no text holds.
-_TOP_LINES = 50
+_TOP_LINES, _TOP_CHARACTERS = 50, 2**18
 _WELL_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 def read_delimited(
-    source: Source, suffices: Callable[[list[str]], bool], header: Sequence[str], usual_header: Sequence[str]
-) -> tuple[list[str], Iterator[Row]]:
+    source: Source,
+    suffices: Callable[[list[str]], bool],
+    header: Sequence[str],
+    usual_header: Sequence[str],
+    in_step: bool,
+) -> tuple[list[str], Iterator[tuple[int, list[str] | UsageError]]]:
     """The column names and the rows. `suffices` recognises the header among the first rows.
 
     A file has no header if the user gives one. `usual_header` is for a task whose published files have none.
+    With `in_step`, a row of empty cells is kept.
     """
-    top = list(islice(source.lines(), _TOP_LINES))
+    top = _top(source)
     require(any(map(str.strip, top)), f"{source.name} is empty.")
     separator, start, names = _find_header(source, top, suffices, header, usual_header)
     if any(each.strip(_SEPARATORS + " \r\n") for each in top[: max(start - 1, 0)]):
@@ -36,7 +41,78 @@ def read_delimited(
     # Under one name, a separator is part of the text.
     separator = separator if len(names) > 1 else _NO_SEPARATOR
     quoted = not _quotes_are_text(source, separator, start, len(names))
-    return names, _checked(source, _rows(source, separator, start, quoted), names)
+    rows = _rows(source, separator, start, quoted)
+    rows = _with_inner_blanks(rows) if in_step and len(names) == 1 else rows
+    return names, _checked(rows, names, in_step)
+
+
+def is_table(source: Source, suffices: Callable[[list[str]], bool]) -> bool:
+    """For a file that might as well hold a text on each line: has it a header of several columns?"""
+    top = _top(source)
+    header = _recognised(top, _readings(top), suffices)
+    if header is None or _filled(header.cells) < 2:
+        return False
+    if header.number == 1 and header.separator == "\t":
+        return True
+    return _rows_agree(top, header) and _is_header(source, top, header, lines_presumed=True)
+
+
+class _Header(NamedTuple):
+    separator: str
+    number: int
+    cells: list[str]
+
+
+def _top(source: Source) -> list[str]:
+    """The first lines, or their starts: so an open quote among them stays within csv's limit for a cell."""
+    lines = islice(source.lines(), _TOP_LINES)
+    return [line if len(line) <= _TOP_CHARACTERS else line[:_TOP_CHARACTERS] + "\n" for line in lines]
+
+
+def _readings(top: list[str]) -> dict[str, list[Row]]:
+    """The lines that hold something, cut at each separator."""
+    return {
+        separator: [
+            (number, next(csv.reader([line.rstrip("\r\n")], delimiter=separator)))
+            for number, line in enumerate(top, 1)
+            if line.strip(_SEPARATORS + " \r\n")
+        ]
+        for separator in _SEPARATORS
+    }
+
+
+def _recognised(
+    top: list[str], readings: dict[str, list[Row]], suffices: Callable[[list[str]], bool]
+) -> _Header | None:
+    """The first row with the right names. One of several cells comes before one that may be a title."""
+    headers = [
+        _Header(separator, number, cells)
+        for separator, rows in readings.items()
+        for number, cells in rows
+        if suffices(cells) and _heads_the_table(top, separator, number, dict(rows), suffices)
+    ]
+    return min(headers, key=lambda h: (_filled(h.cells) < 2, h.number, -len(h.cells)), default=None)
+
+
+def _rows_agree(top: list[str], header: _Header) -> bool:
+    below = csv.reader(top[header.number :], delimiter=header.separator)
+    widths = [len(each) == len(header.cells) for each in below if _filled(each)]
+    return 2 * sum(widths) > len(widths)
+
+
+def _is_header(source: Source, top: list[str], header: _Header, lines_presumed: bool) -> bool:
+    """Or is it a text such as "sorry, comment", in a file of one column? Three signs speak for that."""
+    like_prose = any(each.startswith(" ") for each in header.cells[1:]) and not any(
+        key(each) == "text" for each in header.cells
+    )
+    lines_above = sum(bool(each.strip(_SEPARATORS + " \r\n")) for each in top[: header.number - 1])
+    signs = lines_presumed + like_prose + (lines_above > 1)
+    require(
+        signs != 2,
+        f"{source.name}, line {header.number} may be a header or a text. If it is a header, save the table "
+        "as CSV with nothing above it. If the file has one column, quote its texts or give --header text.",
+    )
+    return signs < 2
 
 
 def _find_header(
@@ -47,23 +123,15 @@ def _find_header(
     usual_header: Sequence[str],
 ) -> tuple[str, int, list[str]]:
     """The separator, the number of lines before the data, and the names."""
-    readings = {
-        separator: [
-            (number, next(csv.reader([line.rstrip("\r\n")], delimiter=separator)))
-            for number, line in enumerate(top, 1)
-            if line.strip(_SEPARATORS + " \r\n")
-        ]
-        for separator in _SEPARATORS
-    }
-    recognised = [
-        (_filled(cells) < 2, number, -len(cells), separator, cells)
-        for separator, rows in readings.items()
-        for number, cells in rows
-        if not header and suffices(cells) and _heads_the_table(top, separator, number, dict(rows), suffices)
-    ]
-    if recognised:
-        _, number, _, separator, cells = min(recognised)
-        return separator, number, cells
+    readings = _readings(top)
+    if found := None if header else _recognised(top, readings, suffices):
+        number, first = readings[found.separator][0]
+        may_be_a_text = (
+            found.number > number and _filled(found.cells) > 1 and _any_suffices(found.cells, suffices)
+        )
+        if may_be_a_text and not _is_header(source, top, found, lines_presumed=suffices(first)):
+            return found.separator, number, first
+        return found
 
     def agreeing(separator: str) -> list[Row]:
         widths = Counter(len(cells) for _, cells in readings[separator] if len(cells) > 1)
@@ -93,13 +161,14 @@ def _heads_the_table(
 ) -> bool:
     """Is a row that has the right names the header, and not data with a cell such as "review"?"""
     cells = rows[number]
-    if number == min(rows) or not any(suffices([each]) for each in cells):
+    if number == min(rows) or not _any_suffices(cells, suffices):
         return True
-    below = [
-        len(each) == len(cells) for each in csv.reader(top[number:], delimiter=separator) if _filled(each)
-    ]
     under_a_title = _filled(rows.get(number - 1, [])) < _filled(cells)
-    return under_a_title and (len(cells) == 1 or 2 * sum(below) > len(below))
+    return under_a_title and (len(cells) == 1 or _rows_agree(top, _Header(separator, number, cells)))
+
+
+def _any_suffices(cells: list[str], suffices: Callable[[list[str]], bool]) -> bool:
+    return any(suffices([each]) for each in cells)
 
 
 def _filled(cells: list[str]) -> int:
@@ -137,22 +206,34 @@ def _rows(source: Source, separator: str, start: int, quoted: bool) -> Iterator[
         ) from None
 
 
-def _checked(source: Source, rows: Iterator[Row], names: list[str]) -> Iterator[Row]:
-    """Without empty rows, or the headers that joining files leaves behind."""
+def _with_inner_blanks(rows: Iterator[Row]) -> Iterator[Row]:
+    """A spreadsheet saves an empty cell of a single column as a blank line."""
+    last = None
+    for number, cells in rows:
+        last = number - 1 if last is None else last
+        if cells:
+            yield from ((blank, [""]) for blank in range(last + 1, number))
+            yield number, cells
+            last = number
+
+
+def _checked(
+    rows: Iterator[Row], names: list[str], keep_empty: bool
+) -> Iterator[tuple[int, list[str] | UsageError]]:
+    """Without blank lines, or the headers that joining files leaves behind."""
     width, keys = len(names), [key(each) for each in names]
     padded = None
     for number, cells in rows:
-        # Alone in its row, "" is an empty text.
-        if not "".join(cells).strip() and (width, len(cells)) != (1, 1):
+        if not "".join(cells).strip():
+            # Alone in its row, "" is an empty text.
+            if (width, len(cells)) == (1, 1) or (keep_empty and len(cells) > 1):
+                yield number, [""] * width
             continue
         if width > 1 and cells[-1].strip() == names[-1].strip() and [key(each) for each in cells] == keys:
             continue
-        padded = len(cells) > width if padded is None else padded
-        if len(cells) != width:
-            require(
-                len(cells) < width or not "".join(cells[width - (not padded) :]).strip(),
-                f"{source.name}, row {number}: it has {len(cells)} cells, and the header {width}. "
-                "Put quotes around a cell that holds the separator.",
-            )
-            cells = (cells + [""] * width)[:width]
-        yield number, cells
+        padded = len(cells) > width and not cells[-1].strip() if padded is None else padded
+        if len(cells) > width and "".join(cells[width - (not padded) :]).strip():
+            advice = "Put quotes around a cell that holds the separator."
+            yield number, UsageError(f"it has {len(cells)} cells, and the header {width}. {advice}")
+        else:
+            yield number, cells if len(cells) == width else (cells + [""] * width)[:width]

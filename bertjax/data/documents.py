@@ -2,25 +2,36 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from bertjax.data.columns import TEXTS, Columns
+from bertjax.data.coverage import visible_length
+from bertjax.data.delimited import is_table
 from bertjax.data.examples import as_text
 from bertjax.data.layouts import is_bert_layout, is_hard_wrapped, plain_text
 from bertjax.data.lines import PASSAGE_CHARACTERS, Passages, cleaned, lines_of, read_lines
 from bertjax.data.markup import MARKUPS
 from bertjax.data.source import Source
-from bertjax.data.tables import TABLE_SUFFIXES, Expected, Record, Table, accepted_by, parsed, read_table
+from bertjax.data.tables import (
+    JSON_RECORD,
+    TABLE_SUFFIXES,
+    Expected,
+    Record,
+    Table,
+    accepted_by,
+    parsed,
+    read_table,
+)
 from bertjax.errors import require
 from bertjax.settings import PrepareSettings, TextSettings
 
 _SAMPLE_CHARACTERS = 200_000
 _SAMPLE_LINES = 5000
 _TOP_LINES = 40
-_JSON_RECORD = re.compile(r'\s*\[?\s*\{\s*"[^"]*"\s*:')
 
 READINGS = {
     **{name: each.description for name, each in MARKUPS.items()},
@@ -30,20 +41,36 @@ READINGS = {
 }
 
 
-def read_passages(source: Source, settings: PrepareSettings, readings: Counter[str]) -> Passages:
-    """`readings` counts the files by how they were read."""
+@dataclass
+class Tally:
+    """What reading some sources has found."""
+
+    readings: Counter[str] = field(default_factory=Counter)
+    """The files, by how they were read."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    """Characters other than spaces, by the format whose reader dropped them."""
+    characters: Counter[str] = field(default_factory=Counter)
+    """How many there are in `all`, and an estimate of the `unknown` ones."""
+
+    def add(self, counts: Mapping[str, Mapping[str, int]]) -> None:
+        """`counts` is another's `vars`."""
+        for name, own in vars(self).items():
+            own.update(counts.get(name, {}))
+
+
+def read_passages(source: Source, settings: PrepareSettings, tally: Tally) -> Passages:
     kind: str = settings.format
     if table := _as_table(source, settings):
         kind = kind if kind in MARKUPS or kind == "text" else "auto"
         if kind == "auto" and not source.suffix and table.columns.has("id", "url", "title"):
             kind = "wikiextractor"
-        yield from _records(texts_in(table, settings.text_field), kind, settings.documents, readings)
+        yield from _records(texts_in(table, settings.text_field), kind, settings.documents, tally)
     else:
         if kind == "auto" and source.suffix in (".md", ".markdown") and settings.documents in (None, "file"):
             kind = "markdown"
         with source.open() as stream:
             lines = read_lines(stream, spaces=kind == "markdown")
-            yield from _text(lines, kind, settings.documents or source.documents, readings)
+            yield from _text(lines, kind, settings.documents or source.documents, tally)
     yield None
 
 
@@ -72,39 +99,60 @@ def _as_table(source: Source, settings: PrepareSettings) -> Table | None:
         start = source.beginning()
         header = Columns(source.name, re.split("[\t,;|]", start.partition("\n")[0]))
         # WikiExtractor's JSON has no suffix, and a spreadsheet saves tables as .txt.
-        suffix = ".jsonl" if _JSON_RECORD.match(start) else ".csv" if header.has(settings.text_field) else ""
+        headed = header.has(settings.text_field) or (
+            len(header.names) > 1
+            and header.has("text")
+            and is_table(source, lambda cells: suffices(Columns(source.name, cells)))
+        )
+        suffix = ".jsonl" if JSON_RECORD.match(start) else ".csv" if headed else ""
         if not suffix or settings.format != "auto":
             return None
     return read_table(source, suffix, TextSettings(), Expected("delimited", suffices, listed=["text"]))
 
 
-def _records(texts: Iterator[str], kind: str, unit: str | None, readings: Counter[str]) -> Passages:
+def _records(texts: Iterator[str], kind: str, unit: str | None, tally: Tally) -> Passages:
     top = list(islice(texts, 8))
     texts = chain(top, texts)
     # WikiText is published with a line in each record.
     by_line = _markup_of([each[:PASSAGE_CHARACTERS].strip() for each in top]) if kind == "auto" else kind
     if unit or by_line == "wikitext":
-        yield from _text(chain.from_iterable(map(lines_of, texts)), kind, unit, readings)
+        yield from _text(chain.from_iterable(map(lines_of, texts)), kind, unit, tally)
         return
-    within: Counter[str] = Counter()  # A record may be a whole book, with a markup of its own.
+    within = Tally(left_out=tally.left_out)  # A record may be a whole book, with a markup of its own.
     for text in texts:
         if len(text) < PASSAGE_CHARACTERS and "\n" not in text and "\r" not in text and kind not in MARKUPS:
             yield cleaned(text).strip()
         else:
             yield from _text(lines_of(text, spaces=kind == "markdown"), kind, "file", within)
         yield None
-    readings.update(["record", *(each for each in within if each in MARKUPS and kind == "auto")])
+    tally.readings.update(
+        ["record", *(each for each in within.readings if each in MARKUPS and kind == "auto")]
+    )
 
 
-def _text(lines: Iterator[str], kind: str, unit: str | None, readings: Counter[str]) -> Passages:
+def _text(lines: Iterator[str], kind: str, unit: str | None, tally: Tally) -> Passages:
     sample = _take_sample(lines)
     lines = chain(sample, lines)
     if (kind := _markup_of(sample) if kind == "auto" else kind) in MARKUPS:
-        readings[kind] += 1
-        return MARKUPS[kind].read(lines)
+        tally.readings[kind] += 1
+        return _without_markup(lines, kind, tally)
     unit = unit or ("block" if is_bert_layout(sample) else "file")
-    readings[unit] += 1
+    tally.readings[unit] += 1
     return plain_text(lines, unit, wrapped=unit != "line" and is_hard_wrapped(sample))
+
+
+def _without_markup(lines: Iterator[str], kind: str, tally: Tally) -> Passages:
+    left_out = 0
+
+    def counted(line: str) -> str:
+        nonlocal left_out
+        left_out += visible_length(line)
+        return line
+
+    for passage in MARKUPS[kind].read(map(counted, lines)):
+        left_out -= visible_length(passage) if passage else 0
+        yield passage
+    tally.left_out[kind] += max(left_out, 0)
 
 
 def _markup_of(sample: list[str]) -> str:

@@ -1,12 +1,11 @@
-"""One example of a task, the cells that it is made from, and the split of many into training and dev."""
+"""One example of a task, and the cells that it is made from."""
 
 import ast
 import hashlib
 import json
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 from bertjax.errors import UsageError, require
 
 MAX_TEXT_CHARACTERS = 2**22
-DEV_SHARE, MAX_DEV_EXAMPLES = 0.1, 5000
 _HALF_EMOJI = re.compile("[\ud800-\udfff]")
 
 Characters = tuple[int, int]
@@ -84,31 +82,3 @@ def fingerprint(examples: Iterable[Example]) -> str:
     for example in examples:
         digest.update(ascii((example.texts, example.label)).encode())
     return digest.hexdigest()[:16]
-
-
-def hold_out(
-    examples: list[Example], subject: Callable[[Example], str], needs: Callable[[Example], Iterable[Hashable]]
-) -> tuple[list[Example], list[Example]]:
-    """Training and dev examples, by a hash of their `subject`, so that no subject is on both sides.
-
-    Each label that an example `needs` to have been learnt stays in the training part.
-    """
-    groups: dict[str, list[Example]] = {}
-    for example in examples:
-        groups.setdefault(subject(example), []).append(example)
-    labels = {name: {label for each in group for label in needs(each)} for name, group in groups.items()}
-    left = Counter(label for each in labels.values() for label in each)
-    held: set[str] = set()
-    room = min(math.ceil(DEV_SHARE * len(examples)), MAX_DEV_EXAMPLES)
-    for name in sorted(groups, key=lambda each: hashlib.sha256(each.encode()).digest()):
-        if room <= 0:
-            break
-        if 2 * len(groups[name]) <= len(examples) and all(left[label] > 1 for label in labels[name]):
-            held.add(name)
-            room -= len(groups[name])
-            left.subtract(labels[name])
-    require(held, f"the {len(examples)} training examples are too few to hold some out. Give --dev.")
-    return (
-        [each for each in examples if subject(each) not in held],
-        [each for each in examples if subject(each) in held],
-    )

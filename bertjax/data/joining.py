@@ -1,17 +1,23 @@
 """Which documents a corpus trains on and which it holds out, from all its parts and any other corpora."""
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertjax.data.bundles import Bundle
 from bertjax.data.corpus import Corpus
+from bertjax.data.coverage import Unknown
+from bertjax.data.documents import Tally
 from bertjax.data.holdout import cut_ending, hold_out
+from bertjax.data.overlap import copied_sentences, without
 from bertjax.data.parts import Parts
 from bertjax.data.source import no_text
 from bertjax.data.writer import CorpusWriter
 from bertjax.errors import UsageError, require
+from bertjax.messages import log
+
+_ENOUGH_TOKENS = 100
+"""To judge a vocabulary by."""
 
 
 class Given(NamedTuple):
@@ -25,8 +31,9 @@ def join(
     writer: CorpusWriter, parts: Parts, training: Given, held_out: Given, shard: str | None
 ) -> dict[str, Any]:
     """Writes the corpus's arrays, and returns what its manifest says of them."""
-    readings = +Counter(corpus=len(training.corpora + held_out.corpora))
-    train, valid = ([writer.add(parts.read(each.bundles, readings))] for each in (training, held_out))
+    tally = Tally()
+    tally.readings.update(["corpus"] * len(training.corpora + held_out.corpora))
+    train, valid = ([writer.add(parts.read(each.bundles, tally))] for each in (training, held_out))
     require(len(train[0]) or not shard, f"shard {shard} has no text. Use fewer shards.")
     for given, (numbers,) in (training, train), (held_out, valid):
         if given.bundles and not len(numbers):
@@ -43,14 +50,21 @@ def join(
     for corpus in held_out.corpora:
         valid += writer.add_corpus(corpus)
 
-    manifest = _without_duplicates(writer, np.concatenate(train), np.concatenate(valid))
-    manifest["summary"]["readings"] = dict(readings)
+    stated = bool(held_out.bundles or held_out.corpora)
+    manifest = _without_duplicates(writer, np.concatenate(train), np.concatenate(valid), stated)
+    summary = manifest["summary"]
+    summary |= {"readings": dict(tally.readings), "left_out_characters": dict(+tally.left_out)}
+    characters = tally.characters["unknown"] / max(tally.characters["all"], 1)
+    Unknown(summary["unknown_rate"], characters).require_little("the text")
+    if stated and summary["valid_tokens"] >= _ENOUGH_TOKENS:
+        Unknown(summary["valid_unknown_rate"], 0).require_little("the held-out text")
     return manifest
 
 
-def _without_duplicates(writer: CorpusWriter, train: np.ndarray, valid: np.ndarray) -> dict[str, Any]:
+def _without_duplicates(
+    writer: CorpusWriter, train: np.ndarray, valid: np.ndarray, stated: bool
+) -> dict[str, Any]:
     documents, held, endings = writer.distinct(train, valid)
-    require(len(documents) or not len(train), "every document is also held out. --valid must be other text.")
     how, kept = "given", len(documents) + len(held)
     for document, tokens in endings.items():
         documents, ending = cut_ending(writer.split(documents), document, tokens)
@@ -58,9 +72,28 @@ def _without_duplicates(writer: CorpusWriter, train: np.ndarray, valid: np.ndarr
     if not len(held):
         documents, held = hold_out(writer.split(documents))
         how = "ending" if len(documents) == kept else "chosen"
+    documents, counts = _without_copies(writer, documents, held, stated)
+    require(len(documents) or not len(train), "every document is also held out. --valid must be other text.")
     manifest = writer.finish(documents, held)
-    manifest["held_out"], manifest["summary"]["duplicates"] = how, len(train) + len(valid) - kept
+    manifest["held_out"] = how
+    manifest["summary"] |= counts | {"duplicates": len(train) + len(valid) - kept}
     return manifest
+
+
+def _without_copies(
+    writer: CorpusWriter, documents: np.ndarray, held: np.ndarray, stated: bool
+) -> tuple[np.ndarray, dict[str, int]]:
+    """The training documents without the held-out text in them, and counts for the summary."""
+    train = writer.split(documents)
+    parts, count = without(documents, copied_sentences(train, writer.split(held), stated))
+    tokens = int(train.lengths().sum())
+    copied = tokens - int(writer.split(parts).lengths().sum())
+    if not stated and 2 * copied > tokens:
+        log.warning(
+            "the text repeats itself so much that none of it can be held out. Give other --valid text."
+        )
+        return documents, {"copied_tokens": 0}
+    return parts, {"documents": count, "copied_tokens": copied}
 
 
 def require_all_shards(corpora: list[Corpus]) -> None:

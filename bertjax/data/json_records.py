@@ -1,19 +1,19 @@
 """JSON Lines, and the records in a JSON document or a Python dict."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
 from bertjax.data.columns import key
+from bertjax.data.json_parser import BLOCK, MAX_JSON_CHARACTERS, MAX_JSON_VALUES, DocumentReader, parsed_line
 from bertjax.data.source import Source
 from bertjax.errors import UsageError, require
 
-MAX_JSON_CHARACTERS = 2**30
-"""A JSON document is held in memory. Every other format is streamed."""
+_WRAPPERS = "data", "rows", "records", "examples", "results", "items"
+_PARTS_OF_A_RECORD = {"text", "tokens", "paragraphs", "choices", "options", "answers", "entities", "spans"}
 
 Placed = Iterator[tuple[str, Any]]
-"""Items, each after its place in the input, such as "row 7"."""
+"""Items, each after its place in the input, such as "row 7". A UsageError stands for a broken one."""
 
 
 def numbered(items: Iterable[Any], word: str = "row") -> Placed:
@@ -22,33 +22,37 @@ def numbered(items: Iterable[Any], word: str = "row") -> Placed:
 
 def read_json_records(source: Source) -> Placed:
     """JSON Lines or one document, whatever the file is called: datasets use .json for both."""
-
-    def parsed(text: str, line: int) -> Any:
-        try:
-            return json.loads(text, strict=False)
-        except json.JSONDecodeError as error:
-            raise UsageError(
-                f"{source.name}, line {line + error.lineno - 1}: not valid JSON ({error.msg})."
-            ) from None
-        except (RecursionError, ValueError):
-            raise UsageError(
-                f"{source.name}, line {line}: nested too deeply, or too long a number."
-            ) from None
-
-    lines = ((n, line.strip()) for n, line in enumerate(source.lines(MAX_JSON_CHARACTERS), 1) if line.strip())
-    top = list(islice(lines, 2))
-    if not top:
+    opening, more = _first_lines(source)
+    if not opening:
         return
-    first = top[0][1]
-    if len(top) == 2 and first[0] + first[-1] in ("{}", "[]", '""') and top[1][1][0] == first[0]:
-        yield from ((f"line {number}", parsed(line, number)) for number, line in chain(top, lines))
+    if opening[0] + opening[-1] in ("{}", "[]", '""') and more == opening[0]:
+        for number, line in enumerate(source.lines(MAX_JSON_CHARACTERS), 1):
+            if not line.isspace() and line:
+                yield f"line {number}", parsed_line(line)
         return
+    one_line_of_many = source.suffix != ".json" and not more and not opening.startswith("[{")
     with source.open() as stream:
-        text = stream.read(MAX_JSON_CHARACTERS + 1).removeprefix("\ufeff")
-    require(len(text) <= MAX_JSON_CHARACTERS, f"{source.name} is too large for one document. Use JSON Lines.")
-    document = parsed(text, 1)
-    one_line_of_many = source.suffix != ".json" and len(top) == 1 and not first.startswith("[{")
-    yield from numbered([document], "line") if one_line_of_many else records_in(source.name, document)
+        reader = DocumentReader(source.name, stream)
+        if reader.peek() == "[" and not one_line_of_many:
+            yield from _records_among(source.name, reader.items())
+        elif one_line_of_many:
+            yield "line 1", reader.whole()
+        else:
+            yield from records_in(source.name, reader.whole())
+
+
+def _first_lines(source: Source) -> tuple[str, str]:
+    """The first that is not blank, without the middle of a long one, and the next one's first character."""
+    source.beginning()  # It refuses what is not text.
+    opening, ended = "", False
+    with source.open() as stream:
+        while piece := stream.readline(BLOCK):
+            text = piece.removeprefix("\ufeff").strip()
+            if ended and text:
+                return opening, text[0]
+            opening = opening[:BLOCK] + text
+            ended = bool(opening) and piece.endswith("\n")
+    return opening, ""
 
 
 def _under(columns: Any, rows: list[Any], name: str) -> list[Any]:
@@ -59,34 +63,65 @@ def _under(columns: Any, rows: list[Any], name: str) -> list[Any]:
     return [dict(zip(map(str, columns), each, strict=True)) for each in rows]
 
 
+def _lists_of_records(document: Mapping[Any, Any], depth: int = 3) -> dict[str, list[Any]]:
+    """Those that it wraps, by name. What a record itself holds, such as its entities, is not wrapped."""
+    if _PARTS_OF_A_RECORD & set(map(key, document)):
+        return {}
+    lists = {str(name): each for name, each in document.items() if isinstance(each, list)}
+    if named := [name for name in lists if key(name) in _WRAPPERS]:
+        return {named[0]: lists[named[0]]}
+    found = {name: each for name, each in lists.items() if each and isinstance(each[0], Mapping)}
+    for each in document.values() if depth and not found else ():
+        found |= _lists_of_records(each, depth - 1) if isinstance(each, Mapping) else {}
+    return found
+
+
 def records_in(name: str, document: Any) -> Placed:
     """The records in a list, in a wrapper around one, in a dict of columns, or in SQuAD's layout."""
     if isinstance(document, Mapping):
-        values = list(document.values())
-        require(
-            not any(hasattr(each, "features") for each in values),
-            f"{name} has the splits {', '.join(map(str, document))}. Give one of them.",
-        )
-        wrapped = [v for k, v in document.items() if key(k) in ("data", "rows", "records", "examples")]
-        tokens = document.get("tokens")
-        one_sentence = isinstance(tokens, list) and any(isinstance(each, str) for each in tokens)
-        if wrapped and isinstance(wrapped[0], list):
-            document = _under(document.get("columns"), wrapped[0], name)
-        elif values and all(isinstance(each, Mapping) for each in values):
-            if all(str(each).isdigit() for each in document):  # pandas' orient="index".
-                document = values
-            else:  # As pandas writes by default.
-                document = [{k: v.get(row) for k, v in document.items()} for row in values[0]]
-        elif values and all(isinstance(each, list) for each in values) and not one_sentence:
-            require(len(set(map(len, values))) == 1, f"{name} has columns of different lengths.")
-            document = [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    items = document if isinstance(document, list) else [document]
-    if not (items and isinstance(items[0], Mapping) and "paragraphs" in items[0]):
-        return numbered(items, "record")
+        document = _unwrapped(name, document)
+    return _records_among(name, iter(document if isinstance(document, list) else [document]))
+
+
+def _unwrapped(name: str, document: Mapping[Any, Any]) -> Any:
+    values, tokens = list(document.values()), document.get("tokens")
+    require(
+        not any(hasattr(each, "features") for each in values),
+        f"{name} has the splits {', '.join(map(str, document))}. Give one of them.",
+    )
+    if values and all(isinstance(each, Mapping) for each in values):
+        if all(str(each).isdigit() for each in document) or "text" in values[0]:  # pandas' orient="index".
+            return values
+        if not _lists_of_records(document):  # As pandas writes by default.
+            require(
+                len(values) * len(values[0]) <= MAX_JSON_VALUES, f"{name} has columns of different lengths."
+            )
+            return [{column: cells.get(row) for column, cells in document.items()} for row in values[0]]
+    wrapped = _lists_of_records(document)
+    one_sentence = isinstance(tokens, list) and any(isinstance(each, str) for each in tokens)
+    columns = values and all(isinstance(each, list) for each in values) and not one_sentence
+    require(
+        len(wrapped) < 2, f"{name} has records under {', '.join(wrapped):.200}. Save each in its own file."
+    )
+    for wrapper, records in wrapped.items():
+        if key(wrapper) in _WRAPPERS or not columns or any(len(each) != len(records) for each in values):
+            return _under(document.get("columns"), records, name)
+        if len(values) == 1:
+            return records
+    if columns:
+        require(len(set(map(len, values))) == 1, f"{name} has columns of different lengths.")
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    return document
+
+
+def _records_among(name: str, items: Iterator[Any]) -> Placed:
+    first = list(islice(items, 1))
+    if not (first and isinstance(first[0], Mapping) and "paragraphs" in first[0]):
+        return numbered(chain(first, items), "record")
     try:
         questions = [
             {"context": paragraph["context"]} | question
-            for article in items
+            for article in chain(first, items)
             for paragraph in article["paragraphs"]
             for question in paragraph["qas"]
         ]

@@ -4,16 +4,20 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any, Self
 
+from bertjax.data.annotations import NO_GOLD, NoGoldLabel
+from bertjax.data.bad_rows import BadRows
 from bertjax.data.examples import Example, unpacked
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
 
 MAX_CLASSES = 20_000
 _WHOLE = re.compile(r"(-?\d+)(\.0+|,00?)")
+_JOINT = re.compile(r"\s*[,;|]\s*|(?<=\S)#(?=\S)")
+"""Between several labels in one cell. doccano uses the hash."""
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
@@ -36,14 +40,61 @@ def named(value: Any, names: list[Declared]) -> Any:
     """A class's number, or a list of them, by name."""
     if isinstance(value, list):
         return [named(each, names) for each in value]
-    return names[value] if value in range(len(names)) else None  # -1 marks a missing label.
+    return names[value] if value in range(len(names)) else NO_GOLD if value == -1 else None
+
+
+def folded(name: str) -> str:
+    """Equal for names that differ only in letter case, or in how their accents are encoded."""
+    return name.casefold() if name.isascii() else unicodedata.normalize("NFC", name.casefold())
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """The labels in a cell that lists them, as a list or as Label Studio's dict."""
+    cell = unpacked(cell)
+    cell = cell.get("choices") if isinstance(cell, Mapping) else cell
+    return list(cell) if isinstance(cell, list | tuple) else None
 
 
 def label_text(cell: Any) -> str:
-    cell = cell if isinstance(cell, str) else unpacked(cell)
+    if not isinstance(cell, str):
+        if (listed := as_list(cell)) == []:
+            raise NoGoldLabel
+        require(
+            len(listed or ()) < 2,
+            f"the label should be one name or number, not {cell!r:.60}. For several, use --task multilabel.",
+        )
+        cell = listed[0] if listed else unpacked(cell)
     if not isinstance(cell, str | Number):
         raise UsageError(f"the label should be one name or number, not {cell!r:.60}.")
     return cell if isinstance(cell, Declared) else str(cell).strip()
+
+
+def label_parts(cell: Any) -> list[str]:
+    """The labels in a list, or in a string that joins them."""
+    listed = as_list(cell)
+    if listed is None:
+        listed = _JOINT.split(cell) if type(cell) is str else [cell]
+    return [name for name in map(class_name, listed) if name]
+
+
+def joined_label(labels: Collection[str]) -> str | None:
+    """One that lists several classes, as opposed to a name with a comma in it."""
+    alone = set(map(folded, labels))
+    orders: dict[frozenset[str], list[str]] = {}
+    for label in sorted(labels):
+        parts = [folded(each) for each in label_parts(str(label))]
+        other_order = orders.setdefault(frozenset(parts), parts) != parts
+        if len(parts) > 1 and (as_list(label) or other_order or alone.issuperset(parts)):
+            return label
+    return None
+
+
+def marks_of_no_gold(labels: Collection[str]) -> set[str]:
+    """Among a training set's labels, those by which public sets say that annotators did not agree."""
+    others = set(labels) - {"-", "-1"}
+    marks = {"-"} if len(others) > 1 and "+" not in others else set()
+    # -1, 0 and 1 are a scale. So is whatever has other gaps or signs.
+    return marks | ({"-1"} if len(others) > 2 and others == set(map(str, range(len(others)))) else set())
 
 
 def class_name(cell: Any) -> str:
@@ -56,8 +107,9 @@ def class_names(labels: Iterable[str]) -> tuple[str, ...]:
     """Each once, in its commonest spelling. Of two, the second is the positive one."""
     spellings: dict[str, str] = {}
     for name, _ in sorted(Counter(labels).items(), key=lambda each: (-each[1], each[0])):
-        if spellings.setdefault(name.casefold(), name) != name:
-            log.warning('the label "%s" is read as "%s".', name, spellings[name.casefold()])
+        usual = spellings.setdefault(folded(name), name)
+        if unicodedata.normalize("NFC", usual) != unicodedata.normalize("NFC", name):
+            log.info('The label "%s" is read as "%s".', name, usual)
     require(
         len(spellings) <= MAX_CLASSES,
         f"there are {len(spellings):,} labels, and the limit is {MAX_CLASSES:,}.",
@@ -78,11 +130,11 @@ class Numbering:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
         # transformers calls the classes LABEL_0, LABEL_1... when it is given only their numbers.
-        loose = {name.casefold().removeprefix("label_"): number for number, name in enumerate(names)}
+        loose = {folded(name).removeprefix("label_"): number for number, name in enumerate(names)}
         self._numbers = loose | {name: number for number, name in enumerate(names)}
 
     def get(self, name: str) -> int | None:
-        found = self._numbers.get(name, self._numbers.get(name.casefold().removeprefix("label_")))
+        found = self._numbers.get(name, self._numbers.get(folded(name).removeprefix("label_")))
         return self._numbers.get(str(name.number)) if found is None and isinstance(name, Declared) else found
 
     def of(self, name: str, example: Example) -> int:
@@ -93,7 +145,7 @@ class Numbering:
         return number
 
 
-def with_numbers(examples: list[Example]) -> list[Example]:
+def with_numbers(examples: list[Example], bad: BadRows) -> list[Example]:
     """Their labels, which are strings, as floats. The whole column decides what a comma means."""
     examples = [each._replace(label=unicodedata.normalize("NFKC", each.label)) for each in examples]
     commas = [
@@ -116,4 +168,4 @@ def with_numbers(examples: list[Example]) -> list[Example]:
             raise UsageError(f'{example.place}: the label "{example.label[:60]}" is not a finite number.')
         return value
 
-    return [each._replace(label=number(each)) for each in examples]
+    return bad.sifted(examples, lambda each: each._replace(label=number(each)))

@@ -6,12 +6,8 @@ import numpy as np
 
 from bertjax.batch import Inputs, Targets
 from bertjax.data.pairs import Spans
+from bertjax.data.ragged import ranks_within
 from bertjax.tokenizer import Tokenizer
-
-
-def ranks_within(counts: np.ndarray) -> np.ndarray:
-    """0, 1, ..., count - 1 for each count in turn."""
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
 def as_targets(shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray, labels: np.ndarray) -> Targets:

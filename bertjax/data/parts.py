@@ -1,8 +1,8 @@
 """Chunks tokenized into files. They outlast a command that is stopped, so that the next goes on from them."""
 
+import io
 import json
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from bertjax.data.bundles import Bundle, Chunk, over_chunks
+from bertjax.data.coverage import sample_of, unknown_in
+from bertjax.data.documents import Tally
 from bertjax.data.sentences import split_sentences
 from bertjax.data.spellings import CachedTokenizer
 from bertjax.messages import log
 from bertjax.tokenizer import Tokenizer
 
 MAX_SENTENCE_TOKENS = 1024
+_SAMPLED_PASSAGES = 16
 
 
 class Part(NamedTuple):
@@ -38,19 +41,19 @@ class Parts:
         if any(self._file(each.number, 0).exists() for each in bundles):
             log.info("Going on from where the last command stopped.")
         missing = [each for each in bundles if not self._receipt(each.number).exists()]
-        readings: Counter[str] = Counter()
+        tally = Tally()
         for chunks in over_chunks(self._write, missing):
             for chunk in chunks:
-                readings += chunk.readings
+                tally.add(vars(chunk.tally))
                 if chunk.last:
-                    receipt = json.dumps({"parts": chunk.number + 1, "readings": readings})
+                    receipt = json.dumps({"parts": chunk.number + 1} | vars(tally))
                     self._save(self._receipt(chunk.bundle), receipt)
-                    readings = Counter()
+                    tally = Tally()
 
-    def read(self, bundles: list[Bundle], readings: Counter[str]) -> Iterator[Part]:
+    def read(self, bundles: list[Bundle], tally: Tally) -> Iterator[Part]:
         for bundle in bundles:
             receipt = json.loads(self._receipt(bundle.number).read_text())
-            readings.update(receipt["readings"])
+            tally.add(receipt)
             for number in range(receipt["parts"]):
                 with self._file(bundle.number, number).open("rb") as file:
                     yield Part(*(np.load(file, allow_pickle=False) for _ in Part._fields))
@@ -71,6 +74,12 @@ class Parts:
         for chunk in chunks:
             if not (path := self._file(chunk.bundle, chunk.number)).exists():
                 self._save(path, _tokenized(chunk.passages, self._encoder))
+            texts = list(filter(None, chunk.passages))
+            size, unknown = (
+                sum(map(len, texts)),
+                unknown_in(sample_of(texts, _SAMPLED_PASSAGES), self._tokenizer),
+            )
+            chunk.tally.characters.update(all=size, unknown=round(size * unknown.characters))
             done.append(chunk._replace(passages=[]))
         return done
 
@@ -81,7 +90,8 @@ class Parts:
                 file.write(content.encode())
             else:
                 for each in content:
-                    np.save(file, each)
+                    np.save(array := io.BytesIO(), each)  # Straight to a full disk, it hides the reason.
+                    file.write(array.getbuffer())
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

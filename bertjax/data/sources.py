@@ -74,7 +74,7 @@ def as_list(given: Sources) -> list[Any]:
 
 def _is_surely_a_source(item: object) -> bool:
     if isinstance(item, str):
-        return os.path.isfile(item)
+        return os.path.isfile(item) or (os.path.isdir(item) and bool(item.strip("./")))
     return isinstance(item, os.PathLike | Iterator) or hasattr(item, "features")
 
 

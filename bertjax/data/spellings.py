@@ -25,7 +25,7 @@ class _Cut(NamedTuple):
 
 
 def _cut(texts: list[str], tokenizer: Tokenizer) -> _Cut:
-    encoded = [each.encode() for each in tokenizer.spaced(texts)]
+    encoded = [each.encode() for each in tokenizer.for_corpora.spaced(texts)]
     joined, starts = b"".join(encoded), _offsets(encoded)
     kinds = np.frombuffer(joined.translate(_kinds_of_byte(tokenizer)), np.uint8)
     cuts = np.append(kinds > 0, True)
@@ -77,6 +77,7 @@ class CachedTokenizer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._dtype = tokenizer, token_type(tokenizer)
+        self._backend = tokenizer.for_corpora.backend
         self._known: dict[str, bytes] = {}
         self._held = 0
 
@@ -96,7 +97,7 @@ class CachedTokenizer:
         self._held += _size(spellings[n] for n in missing)
         for start in range(0, len(missing), 512):
             numbers = missing[start : start + 512]
-            encoded = self._tokenizer.backend.encode([spellings[n] for n in numbers], is_pretokenized=True)
+            encoded = self._backend.encode([spellings[n] for n in numbers], is_pretokenized=True)
             ids = np.array(encoded.ids, self._dtype).tobytes()
             starts = (
                 np.array(encoded.word_ids).searchsorted(np.arange(len(numbers) + 1)) * self._dtype.itemsize

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, starmap
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from bertjax.data.annotations import plain_record
 from bertjax.data.columns import Columns, key
 from bertjax.data.conll import read_conll
-from bertjax.data.delimited import Row, read_delimited
+from bertjax.data.delimited import is_table, read_delimited
+from bertjax.data.examples import is_missing
 from bertjax.data.json_records import Placed, numbered, read_json_records, records_in
 from bertjax.data.labels import declared, named
 from bertjax.data.source import MAX_LINE, Source
@@ -23,6 +25,7 @@ _PARQUET, _JSON, _SPREADSHEET = (".parquet", ".pq"), (".json", ".jsonl", ".ndjso
 TABLE_SUFFIXES = _PARQUET + _JSON + _SPREADSHEET
 Parsed = TypeVar("Parsed")
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|dev|val(?:id(?:ation)?)?|test)(?![a-z])")
+JSON_RECORD = re.compile(r'\s*\[?\s*\{\s*"[^"]*"\s*:')
 _LIST_CELL = re.compile(r'[,;\t]"?\[[][{"\']')
 
 Plain = Literal["lines", "delimited", "conll"]
@@ -32,7 +35,8 @@ Record = dict[str, Any]
 
 class Table(NamedTuple):
     columns: Columns
-    records: Iterator[tuple[str, Record]]
+    records: Iterator[tuple[str, Record | UsageError]]
+    """Each after its place. A UsageError stands for one that could not be read."""
 
 
 class Expected(NamedTuple):
@@ -51,27 +55,46 @@ class Expected(NamedTuple):
 def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterator[Table]:
     """`data` is a file, folder or glob, a list of those, or records in Python."""
     # Among labelled data a string can only be a file's name.
-    names = (str, os.PathLike) if expected.labelled else os.PathLike
-    several = isinstance(data, list | tuple) and data and all(isinstance(each, names) for each in data)
+    kinds = (str, os.PathLike) if expected.labelled else os.PathLike
+    several = isinstance(data, list | tuple) and data and all(isinstance(each, kinds) for each in data)
     if several or is_name(data):
-        found = find_sources(data if several else [data], settings.encoding)
+        names = data if several else [data]
+        found = find_sources(names, settings.encoding)
         for corpus in found.corpora:
             raise UsageError(f"{corpus} is a prepared corpus, which is only for pretraining.")
-        if expected.labelled and not several:
-            _require_one_split(data, found.sources)
+        if expected.labelled:
+            _require_one_split(names, found.sources)
         for source in found.sources:
             yield read_table(source, source.suffix, settings, expected)
     else:
-        yield python_table(data, expected.listed)
+        table = python_table(data, expected.listed)
+        yield table._replace(records=starmap(_without_missing, table.records)) if expected.in_step else table
 
 
-def _require_one_split(name: object, sources: list[Source]) -> None:
-    """A dataset's folder would mix what is scored into what is learnt."""
-    splits, shared = {}, os.path.commonpath([each.name for each in sources])
+def _without_missing(place: str, record: Record | UsageError) -> tuple[str, Record | UsageError]:
+    """In Python, None and NaN are not empty texts: they show that a text was lost on the way."""
+    if isinstance(record, UsageError):
+        return place, record
+    return place, {
+        name: cell for name, cell in record.items() if isinstance(cell, str) or not is_missing(cell)
+    }
+
+
+def _require_one_split(names: Sequence[Any], sources: list[Source]) -> None:
+    """A dataset's folder would mix what is scored into what is learnt. So would the shell's `data/*`.
+
+    Training and dev files that are named one by one may be joined.
+    """
+    splits, folder = {}, os.path.commonpath([os.path.abspath(each.name) for each in sources])
     for source in sources:
-        if words := _SPLIT.findall(os.path.relpath(source.name, shared).lower()):
+        if words := _SPLIT.findall(os.path.relpath(source.name, folder).lower()):
             splits[words[-1][:3].replace("val", "dev")] = source.name
-    require(len(splits) < 2, f"{name} holds several splits: {', '.join(splits.values())}. Name one of them.")
+    one_by_one = len(names) >= len(sources)
+    require(
+        len(splits) < 2 or (one_by_one and not splits.keys() >= {"tra", "tes"}),
+        f"{' '.join(map(os.fspath, names)):.200} holds several splits: {', '.join(splits.values())}. "
+        "Name one of them.",
+    )
 
 
 def accepted_by(use: Callable[[Columns], object]) -> Callable[[Columns], bool]:
@@ -87,15 +110,27 @@ def accepted_by(use: Callable[[Columns], object]) -> Callable[[Columns], bool]:
     return suffices
 
 
-def parsed(table: Table, parser: Callable[[Columns], Callable[[str, Record], Parsed]]) -> Iterator[Parsed]:
-    """Each record through the function that `parser` gives. Its errors gain the record's place."""
+def _stop(message: str) -> None:
+    raise UsageError(message) from None
+
+
+def parsed(
+    table: Table,
+    parser: Callable[[Columns], Callable[[str, Record], Parsed]],
+    bad_row: Callable[[str], None] = _stop,
+) -> Iterator[Parsed]:
+    """Each record through the function that `parser` gives. `bad_row` is told of errors, with their place."""
     parse = None
     for place, record in table.records:
+        where = f"{table.columns.table}, {place}"
+        if isinstance(record, UsageError):
+            bad_row(f"{where}: {record}")
+            continue
         parse = parse or parser(table.columns)  # Empty JSON has no columns.
         try:
-            yield parse(where := f"{table.columns.table}, {place}", record)
+            yield parse(where, record)
         except UsageError as error:
-            raise UsageError(f"{where}: {error}") from None
+            bad_row(f"{where}: {error}")
 
 
 def python_table(data: Any, listed: Sequence[str]) -> Table:
@@ -104,38 +139,47 @@ def python_table(data: Any, listed: Sequence[str]) -> Table:
 
 
 def read_table(source: Source, suffix: str, settings: TextSettings, expected: Expected) -> Table:
+    if source.records or suffix in _PARQUET + _JSON:
+        require(not settings.header, f"{source.name} names its own columns, so it takes no --header.")
     if source.records:
         return _table(source.name, numbered(source.records()))
     if suffix in _PARQUET:
         return _parquet(source)
-    if suffix in _JSON:
+    spreadsheet = suffix in _SPREADSHEET
+    if suffix in _JSON or (not spreadsheet and not settings.header and JSON_RECORD.match(source.beginning())):
         return _table(source.name, read_json_records(source), listed=expected.listed)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
     def suffices(cells: list[str]) -> bool:
         return expected.suffices(Columns(source.name, cells))
 
-    top, spreadsheet = list(islice(source.lines(), 20)), suffix in _SPREADSHEET
-    lists_in_cells = spreadsheet and any(map(_LIST_CELL.search, top))
+    lists_in_cells = spreadsheet and any(map(_LIST_CELL.search, islice(source.lines(), 20)))
     if suffix == ".conll" or (expected.plain == "conll" and not lists_in_cells):
-        return _table(source.name, read_conll(source, settings.header))
-    # A spreadsheet saves tab-separated text as .txt.
-    headed = any("\t" in each and suffices(each.split("\t")) for each in top[:1])
-    if expected.plain == "lines" and not (spreadsheet or headed or settings.header or settings.text_column):
+        return _table(
+            source.name, read_conll(source, settings.header, getattr(settings, "label_column", None))
+        )
+    stated = spreadsheet or settings.header or settings.text_column
+    if expected.plain == "lines" and not stated and not is_table(source, suffices):
         return _table(source.name, numbered((each.rstrip("\r\n") for each in source.lines()), "line"))
-    names, rows = read_delimited(source, suffices, settings.header, expected.usual_header)
-    columns, rows = Columns(source.name, names), _telling_gaps(source, rows) if expected.in_step else rows
-    return Table(columns, ((f"row {n}", dict(zip(columns.keys, cells, strict=True))) for n, cells in rows))
+    names, rows = read_delimited(source, suffices, settings.header, expected.usual_header, expected.in_step)
+    columns = Columns(source.name, names)
+
+    def record(number: int, cells: list[str] | UsageError) -> tuple[str, Record | UsageError]:
+        return f"row {number}", dict(zip(columns.keys, cells, strict=True)) if isinstance(
+            cells, list
+        ) else cells
+
+    return Table(columns, starmap(record, _telling_gaps(source, rows) if expected.in_step else rows))
 
 
-def _telling_gaps(source: Source, rows: Iterator[Row]) -> Iterator[Row]:
+def _telling_gaps(source: Source, rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
     last, told = None, False
     for number, cells in rows:
         if last and number > last + 1 and not told:
             told = True
             log.warning(
-                "%s, row %d is empty or repeats the header. Such rows get no output, so later outputs do not "
-                "line up with the file's rows.",
+                "%s, row %d is a blank line or repeats the header. Those are not rows of the table, and get "
+                "no output.",
                 source.name,
                 last + 1,
             )
@@ -153,32 +197,35 @@ def _table(
         if isinstance(kind, dict) and isinstance(names := kind.get("feature", kind).get("names"), list)
     }
 
-    def cells(place: str, item: Any) -> Mapping[str, Any]:
+    def cells(item: Any) -> Mapping[str, Any] | UsageError:
         if isinstance(item, Mapping):
-            return (
+            item = (
                 {k: named(v, classes[k]) if k in classes else v for k, v in item.items()} if classes else item
             )
+            return plain_record(item)
         if not isinstance(item, list | tuple):
-            return {"text": item}
+            return item if isinstance(item, UsageError) else {"text": item}
         values = [item] if len(listed) == 1 else item
-        require(
-            len(values) == len(listed),
-            f"{name}, {place}: a list must be a pair of texts. Give labels in a dict.",
-        )
+        if len(values) != len(listed):
+            return UsageError("a list must be a pair of texts. Give labels in a dict.")
         return dict(zip(listed, values, strict=True))
 
-    mappings = ((place, cells(place, item)) for place, item in items)
+    mappings = ((place, cells(item)) for place, item in items)
     top = list(islice(mappings, 100))
-    names = list(top[0][1]) if top else []
-    names += {key(c): c for _, each in top for c in each if key(c) not in map(key, names)}.values()
-    columns = Columns(name, names)
+    sound = [each for _, each in top if isinstance(each, Mapping)]
+    names = list(sound[0]) if sound else []
+    known = set(map(key, names))
+    names += {key(name): name for each in sound[1:] for name in each if key(name) not in known}.values()
+    paired = "textpair" in map(key, names)
 
-    def record(place: str, given: Mapping[str, Any]) -> tuple[str, Record]:
-        if "text_pair" in given and not columns.has("text_pair"):
-            raise UsageError(f"{name}, {place}: pairs and single texts are mixed.")
+    def record(place: str, given: Mapping[str, Any] | UsageError) -> tuple[str, Record | UsageError]:
+        if isinstance(given, UsageError):
+            return place, given
+        if "text_pair" in given and not paired:
+            return place, UsageError("pairs and single texts are mixed.")
         return place, {key(column): cell for column, cell in given.items()}
 
-    return Table(columns, starmap(record, chain(top, mappings)))
+    return Table(Columns(name, names), starmap(record, chain(top, mappings)))
 
 
 def _in_python(data: Any) -> Placed:

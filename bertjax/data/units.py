@@ -3,12 +3,12 @@
 from array import array
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertjax.batch import Inputs, Targets
-from bertjax.data.packing import ranks_within
+from bertjax.data.ragged import ranks_within
 
 
 class Unit(NamedTuple):
@@ -20,7 +20,8 @@ class Unit(NamedTuple):
     """The lengths of each sequence's first and second segment, in turn."""
     columns: Sequence[int]
     """Where the head reads, from the unit's start."""
-    labels: Sequence[float]
+    labels: Sequence[Any]
+    """For each column a number, or an array of one shape."""
     weights: Sequence[float]
 
 
@@ -58,9 +59,10 @@ def lay_out(units: Sequence[Unit], placement: Placement) -> tuple[Inputs, Target
     positions[tokens] = ranks_within(segments.reshape(-1, 2).sum(1))
     sequence_ids[tokens] = (positions == 0).cumsum(1)[tokens]
 
-    def slotted(values: Sequence[Sequence[float]], dtype: type, offsets: np.ndarray | int = 0) -> np.ndarray:
-        result: np.ndarray = np.zeros((rows, slots), dtype)
-        result[target_rows, target_slots] = np.concatenate(values) + offsets
+    def slotted(values: Sequence[Sequence[Any]], dtype: type, offsets: np.ndarray | int = 0) -> np.ndarray:
+        joined = np.concatenate([each for each in values if len(each)] or values)
+        result: np.ndarray = np.zeros((rows, slots, *joined.shape[1:]), dtype)
+        result[target_rows, target_slots] = joined + offsets
         return result
 
     starts = np.repeat(tokens[1][sizes.cumsum() - sizes], counts)

@@ -43,12 +43,13 @@ def train_tokenizer(spellings: Mapping[str, int], size: int, rules: Tokenizer = 
     learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     learner.train_from_iterator(_sample(usable, size * _SAMPLED_WORDS_PER_TOKEN), trainer)
     ids = learner.get_vocab()
-    return replace(rules, vocabulary=tuple(sorted(ids, key=ids.__getitem__)))
+    return replace(rules, vocabulary=tuple(sorted(ids, key=ids.__getitem__)), compose=not rules.mecab)
 
 
 def _words(text: str, rules: Tokenizer) -> list[str]:
-    normalized = rules.backend.normalizer.normalize_str(text) if rules.backend.normalizer else text
-    return [word for word, _ in rules.backend.pre_tokenizer.pre_tokenize_str(normalized)]
+    backend = rules.for_corpora.backend
+    normalized = backend.normalizer.normalize_str(text) if backend.normalizer else text
+    return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(normalized)]
 
 
 def _count(spellings: Mapping[str, int], rules: Tokenizer) -> tuple[Counter[str], Counter[str]]:

@@ -37,10 +37,16 @@ def tokens_within(offsets: np.ndarray, span: Characters) -> range:
 
 
 def with_marks(text: str, start: int, end: int) -> Characters:
-    """With any combining accent at its end, which a tokenizer that strips accents leaves out."""
-    while end < len(text) and unicodedata.category(text[end]) == "Mn":
+    """With the rest of its last letter, which a tokenizer that strips or composes accents leaves out."""
+    while end < len(text) and (unicodedata.category(text[end]) == "Mn" or _composes(text, end)):
         end += 1
     return int(start), int(end)
+
+
+def _composes(text: str, place: int) -> bool:
+    """Does that character join those before it, as the letters of a Hangul syllable do?"""
+    before = unicodedata.normalize("NFC", text[max(place - 2, 0) : place])
+    return len(unicodedata.normalize("NFC", before + text[place])) <= len(before)
 
 
 def stripped(text: str, start: int, end: int) -> Characters:

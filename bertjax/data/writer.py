@@ -59,6 +59,7 @@ class CorpusWriter:
         cut = np.zeros(len(train), bool)
         if corpus.manifest["held_out"] == "ending":  # Whole again, so that a copy of it is known for one.
             cut = train[:, 1] == valid[0, 0]
+        if cut.any():
             train[cut, 1], valid = valid[0, 1], valid[:0]
         self.add(_parts_of(corpus.train, np.concatenate([train, valid])))
         borders = np.array(self._borders)

@@ -6,12 +6,13 @@ from typing import Any
 
 from etils.epath import Path
 
-from bertjax import runs
+from bertjax import resuming, runs
 from bertjax.errors import require
 from bertjax.files import read_manifest
+from bertjax.migrations import upgrade_study
 from bertjax.training.metrics import Record, read_records, read_result
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "study.json"
 PRETRAINING = "pretraining"
 _NOT_SCORES = "step", "tokens_per_second", "scored_on", "diverged"
@@ -23,6 +24,8 @@ _NOT_SETTINGS = (
     "tokenizer",
     "first_loss",
     "seed",
+    "split_specials",
+    "seen_columns",
 )
 
 
@@ -62,8 +65,9 @@ def is_study(folder: Path) -> bool:
 def read_run(folder: Path) -> tuple[int, Trial]:
     """With its seed."""
     require(runs.is_run(folder), f"{folder} is neither a run nor a study.")
-    manifest = read_manifest(folder / runs.MANIFEST, runs.FORMAT_VERSION)
-    settings, seed = runs.flat(manifest), manifest.get("rows", manifest)["seed"]
+    manifest = runs.read_run_manifest(folder)
+    seed = manifest.get("rows", manifest)["seed"]
+    settings = resuming.flat({name: value for name, value in manifest.items() if name != "settings"})
     result, records = read_result(folder) or {}, read_records(folder)
     if settings.get("objective") == "ltr":  # Its loss is no masked-word loss.
         result, *records = (_renamed(each, "mlm_", "next_token_") for each in (result, *records))
@@ -79,9 +83,16 @@ def _renamed(record: Record, old: str, new: str) -> Record:
     return {name.replace(old, new): each for name, each in record.items()}
 
 
+def read_study_manifest(folder: Path) -> dict[str, Any]:
+    """In today's format."""
+    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    upgrade_study(manifest)
+    return manifest
+
+
 def read_study(folder: Path) -> tuple[dict[str, Any], Arms]:
     """With its manifest."""
-    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    manifest = read_study_manifest(folder)
     arms: Arms = {name: {} for name in manifest["arms"]}
     for name, arm in manifest["arms"].items():
         for seed in manifest["seeds"]:
@@ -97,7 +108,11 @@ def read_study(folder: Path) -> tuple[dict[str, Any], Arms]:
 
 
 def _with_task(trial: Trial | None, task: str, tuned: Trial) -> Trial:
-    """With the task's main score. Without pretraining, the curves are the fine-tuning's."""
+    """With the task's main score, and any accuracy. Without pretraining, the curves are the fine-tuning's."""
     trial = trial or Trial(tuned.settings, tuned.records)
-    main = {f"{task}_{name}": each for name, each in list(tuned.scores.items())[:1]}
+    main = {
+        f"{task}_{name}": each
+        for n, (name, each) in enumerate(tuned.scores.items())
+        if not n or name == "accuracy"
+    }
     return replace(trial, scores=trial.scores | main, diverged=trial.diverged or tuned.diverged)

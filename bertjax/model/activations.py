@@ -25,52 +25,81 @@ def leaky_relu(x: Array, slope: float = 0.01) -> Array:
     return jnp.where(x > 0, x, slope * x)
 
 
+def squared_relu(x: Array) -> Array:
+    return jnp.square(jax.nn.relu(x))
+
+
 _BUILT_IN: dict[str, Activation] = {
     "gelu": gelu,
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
+    "relu2": squared_relu,
     "leaky_relu": leaky_relu,
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
     "silu": jax.nn.silu,
 }
-_registered: dict[str, Activation] = {}
+_registered: dict[str, list[Activation]] = {}
+"""The functions that have each name, the newest last. Those that one factory makes share theirs."""
+_UNNAMED = "custom"
+_SAMPLE = [-8.0, -3.0, -1.0, -0.3, 0.2, 1.0, 2.5, 7.0]
 
 
 def register_activation(name: str, function: Activation) -> None:
     """Make `function` usable as `activation=name`. Register it again before loading such a model."""
     require(name.isidentifier(), f"an activation's name must be an identifier, not {name!r}.")
-    require(name not in _BUILT_IN, f"{name} is a built-in activation. Choose another name.")
     require(callable(function), f"the activation {name} must be a function of one array.")
+    _require_no_weights(name, function)
+    if name in _BUILT_IN:
+        require(built_in_name(function) == name, f"{name} is a built-in activation. Choose another name.")
+    else:
+        _registered[name] = [function]
+
+
+def _require_no_weights(name: str, function: Activation) -> None:
     require(
         not isinstance(function, nnx.Module), f"the activation {name} must be a function, with no weights."
     )
-    _registered[name] = function
 
 
-def activation_name(activation: str | Activation) -> str:
-    """The one spelling under which an activation is stored. A new function keeps its own name."""
-    if not isinstance(activation, str):
-        known = [name for name, each in (_BUILT_IN | _registered).items() if each is activation]
-        if known:
-            return known[0]
-        name = getattr(activation, "__name__", "")
-        require(
-            name.isidentifier() and name not in _BUILT_IN,
-            "this activation needs a name of its own to be saved under. "
-            'Call bertjax.register_activation("my_name", function) and pass that name.',
-        )
-        register_activation(name, activation)
-        return name
-    function = get_activation(activation)
+def name_of(function: Activation, preferred: str = "") -> str:
+    """A name that no built-in activation but this one has: `preferred`, if it is known by that."""
     if isinstance(function, partial) and function.func is leaky_relu:
         slope = function.keywords["slope"]
         return "leaky_relu" if slope == 0.01 else f"leaky_relu:{slope}"
-    return activation
+    known = [name for name, each in _BUILT_IN.items() if each is function]
+    known += [name for name, functions in _registered.items() if function in functions]
+    if known:
+        return preferred if preferred in known else known[0]
+    own = getattr(function, "__name__", "")
+    return own if own.isidentifier() and own not in _BUILT_IN else _UNNAMED
+
+
+def activation_name(activation: str | Activation) -> str:
+    """The one spelling under which an activation is stored."""
+    if isinstance(activation, str):
+        return name_of(get_activation(activation), activation)
+    require(callable(activation), f"activation must be a name or a function, not {activation!r:.60}.")
+    require(
+        name_of(activation) != _UNNAMED or activation in _registered.get(_UNNAMED, ()),
+        "this activation needs a name of its own to be saved under. "
+        'Call bertjax.register_activation("my_name", function) and pass that name.',
+    )
+    return remembered(activation)
+
+
+def remembered(activation: Activation) -> str:
+    """Its name, which from now on gives it."""
+    name = name_of(activation)
+    _require_no_weights(name, activation)
+    if name.partition(":")[0] not in _BUILT_IN:
+        _registered[name] = [*(each for each in _registered.get(name, ()) if each != activation), activation]
+    return name
 
 
 def get_activation(name: str) -> Activation:
-    known = _BUILT_IN | _registered
+    """The function that a built-in or registered name stands for."""
+    known = _BUILT_IN | {each: functions[-1] for each, functions in _registered.items()}
     if name in known:
         return known[name]
     family, _, argument = name.partition(":")
@@ -88,11 +117,11 @@ def get_activation(name: str) -> Activation:
     return partial(leaky_relu, slope=slope)
 
 
-def sample_values(name: str) -> list[float]:
+def sample_values(function: Activation) -> list[float]:
     """The activation at a few points, by which a run can tell it from another of the same name."""
-    points = jnp.array([[-8.0, -3.0, -1.0, -0.3, 0.2, 1.0, 2.5, 7.0]])
+    name, points = name_of(function), jnp.array([_SAMPLE])
     try:
-        values = jax.jit(get_activation(name))(points)
+        values = jax.jit(function)(points)
     except TypeError:
         raise UsageError(
             f"the activation {name} must be a jax.numpy function of one array, with `where` in place of `if`."
@@ -102,3 +131,19 @@ def sample_values(name: str) -> list[float]:
         f"the activation {name} must give a finite number for each element of its input.",
     )
     return values.tolist()[0]
+
+
+def with_values(name: str, values: list[float]) -> Activation | None:
+    """Of the functions with that name, the one whose `sample_values` these are, but for rounding."""
+    functions = reversed(_registered.get(name) or [get_activation(name)])
+    return next((each for each in functions if np.allclose(sample_values(each), values, 2e-5, 2e-5)), None)
+
+
+def built_in_name(function: Activation) -> str | None:
+    """That of the built-in activation which gives the same values, whatever this one is called."""
+    if (name := name_of(function)) in _BUILT_IN:
+        return name
+    far = np.geomspace(10, 1e4, 20)
+    points = jnp.float32(np.concatenate([-far, np.linspace(-10, 10, 400), far]))[None]
+    values = function(points)
+    return next((n for n, each in _BUILT_IN.items() if np.allclose(values, each(points), 1e-5, 2e-6)), None)

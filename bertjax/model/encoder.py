@@ -1,5 +1,7 @@
 """The BERT encoder (Devlin et al. 2019), over packed rows."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -10,7 +12,7 @@ from jaxtyping import Float, Int
 from bertjax.batch import Inputs
 from bertjax.config import ModelConfig
 from bertjax.errors import UsageError
-from bertjax.model.activations import Activation, get_activation
+from bertjax.model.activations import Activation, get_activation, name_of
 from bertjax.model.attention import Attention
 from bertjax.model.dropout import Noise, dropout, site
 from bertjax.model.kernels import Kernel
@@ -69,8 +71,8 @@ class Layer(nnx.Module):
 class Encoder(nnx.Module):
     """Token ids in, hidden states out.
 
-    `activation` takes any function in place of the one that `config` names. `dtype` is the type of the
-    matrix products. Weights, norms and softmax are always float32.
+    `activation` takes any function in place of the one that `config` names, and `self.config` then names
+    that. `dtype` is the type of the matrix products. Weights, norms and softmax are always float32.
 
     The other options leave the result as it is. `kernel` is one of `KERNELS`, for fused attention. `remat`
     recomputes each layer in the backward pass. `scan` compiles one layer for all but the last.
@@ -87,6 +89,8 @@ class Encoder(nnx.Module):
         remat: bool = False,
         scan: bool = False,
     ) -> None:
+        if activation is not None:
+            config = replace(config, activation=name_of(activation, config.activation))
         self.config = config
         self.dtype = dtype
         self.remat = remat

@@ -67,7 +67,9 @@ class TagHead(nnx.Module):
         self.dense = Dense(width, encoder.config.outputs, jnp.float32, rngs)
 
     def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
-        return self.dense(dropout(x, encoder.config.dropout, noise, jnp.arange(x.shape[1])[None]))
+        config = encoder.config
+        rate = config.dropout if config.head_dropout is None else config.head_dropout
+        return self.dense(dropout(x, rate, noise, jnp.arange(x.shape[1])[None]))
 
 
 class SequenceHead(TagHead):
@@ -168,7 +170,8 @@ def random_weights(network: Network, seed: int, names: Collection[str] | None = 
     """Initial values for a network that may be abstract: all of them, or those named."""
 
     def values(key: Array) -> Weights:
-        weights = weights_of(Network(network.encoder.config, network.heads, rngs=nnx.Rngs(key)))
+        config, activation = network.encoder.config, network.encoder.activation
+        weights = weights_of(Network(config, network.heads, rngs=nnx.Rngs(key), activation=activation))
         return {name: weights[name] for name in (weights if names is None else names)}
 
     # Compiled, only the named ones are computed. Uncompiled, equal shapes share their compilation.

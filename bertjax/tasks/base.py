@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,16 +12,19 @@ from jax import Array
 
 from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
-from bertjax.data.columns import LABELS, TEXTS, Columns
+from bertjax.data.annotations import NO_GOLD, NoGoldLabel, is_rejected
+from bertjax.data.bad_rows import BadRows
+from bertjax.data.columns import LABELS, TEXTS, Columns, key
 from bertjax.data.examples import Example, as_text, is_missing
 from bertjax.data.labels import Numbering
 from bertjax.data.sources import is_name
-from bertjax.data.tables import Expected, Plain, Record, accepted_by, parsed, read_tables
+from bertjax.data.tables import Expected, Plain, Record, Table, accepted_by, parsed, read_tables
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
+from bertjax.messages import log
 from bertjax.model.dropout import Noise
 from bertjax.model.heads import Network
-from bertjax.settings import TableSettings, TextSettings
+from bertjax.settings import LabelSettings, TableSettings, TextSettings
 from bertjax.tokenizer import Tokenizer
 
 CHUNK_CHARACTERS = 2**19
@@ -84,16 +87,20 @@ class TextTask(ABC):
         """What a file is, unless its name says otherwise."""
         return "delimited" if labelled or self.config.pair else "lines"
 
-    def read(self, data: Any, settings: TextSettings, labelled: bool = False) -> Iterator[Example]:
-        def parser(columns: Columns) -> Parser:
-            return self.parser(columns, settings, labelled)
+    def read(self, data: Any, settings: TextSettings) -> Iterator[Example]:
+        """One example for each row, without its label."""
+        for table in self._tables(data, settings, labelled=False):
+            yield from parsed(table, lambda columns: self.parser(columns, settings, False))
 
+    def _tables(self, data: Any, settings: TextSettings, labelled: bool) -> Iterator[Table]:
+        def remembering(columns: Columns) -> Columns:
+            return replace(columns, seen=self.config.seen_columns)
+
+        suffices = accepted_by(lambda columns: self.parser(remembering(columns), settings, labelled))
         plain = self.plain_format(labelled)
-        expected = Expected(
-            plain, accepted_by(parser), self.usual_header, labelled, self.listed, not labelled
-        )
+        expected = Expected(plain, suffices, self.usual_header, labelled, self.listed, in_step=not labelled)
         for table in read_tables(data, settings, expected):
-            yield from parsed(table, parser)
+            yield table._replace(columns=remembering(table.columns))
 
     def text_column(
         self, columns: Columns, settings: TextSettings, *tiers: str, what: str = "the text"
@@ -121,7 +128,8 @@ class TextTask(ABC):
         """The ids of `[CLS] first [SEP]` or `[CLS] first [SEP] second [SEP]`, and its segments' lengths."""
         cls, sep = self.tokenizer.special_id("cls"), self.tokenizer.special_id("sep")
         ids = array("i", [cls, *first, sep] if second is None else [cls, *first, sep, *second, sep])
-        return ids, (len(first) + 2, len(ids) - len(first) - 2)
+        first_segment = len(first) + 2 if self.tokenizer.type_ids else len(ids)
+        return ids, (first_segment, len(ids) - first_segment)
 
     def cut_sequence(
         self, first: Sequence[int], second: Sequence[int] | None = None
@@ -135,13 +143,30 @@ class TextTask(ABC):
         return *self.sequence(first[:kept], second[: room - kept]), len(first) + len(second) > room
 
 
+@dataclass
+class Labelled:
+    """The examples in some labelled data, and what else was in it."""
+
+    examples: list[Example] = field(default_factory=list)
+    columns: set[str] = field(default_factory=set)
+    """Those with a name that the task looked for."""
+    no_gold: int = 0
+    """How many rows have no gold label."""
+
+
 class LabelledTask(TextTask):
     """And to train it and score it."""
 
     max_len: ClassVar[int] = 128
     """The default."""
     metrics: ClassVar[tuple[str, ...]]
-    """The scores to report. The first ranks a run's epochs."""
+    """The scores to report. The first ranks a run's epochs, unless the user names another."""
+    reads_verdicts: ClassVar[bool] = True
+    """Whether an `answer` of "reject" is an annotator's verdict, and not the label itself."""
+
+    @property
+    def ranked_by(self) -> str:
+        return self.config.metric or self.metrics[0]
 
     @property
     def outputs(self) -> int:
@@ -151,9 +176,43 @@ class LabelledTask(TextTask):
     def numbering(self) -> Numbering:
         return Numbering(self.config.labels)
 
-    def read_labelled(self, data: Any, settings: TableSettings) -> list[Example]:
-        examples = list(self.read(data, settings, labelled=True))
-        require(examples, f"{_name_of(data)} holds no examples.")
+    def read_labelled(self, data: Any, settings: LabelSettings) -> Labelled:
+        """Once the task has its labels, an example with another is a bad row."""
+        found, bad = Labelled(), BadRows(settings.skip_bad_rows)
+        for table in self._tables(data, settings, labelled=True):
+            for example in parsed(table, lambda columns: self._gold_parser(columns, settings), bad.add):
+                found.examples += [example] if example else []
+                found.no_gold += example is None
+            found.columns |= table.columns.noticed
+        gold = self.gold(found.examples, settings)
+        found.no_gold += len(found.examples) - len(gold)
+        found.examples = self.with_final_labels(gold, bad) if gold else []
+        bad.settle()
+        if found.no_gold:
+            log.info(f"Left out {found.no_gold:,} rows of {_name_of(data)} that have no gold label.")
+        require(found.examples, f"{_name_of(data)} holds no examples.")
+        return found
+
+    def _gold_parser(self, columns: Columns, settings: LabelSettings) -> Callable[..., Example | None]:
+        parse = self.parser(columns, settings, True)
+        named = settings.text_column, settings.pair_column, settings.label_column, self.config.label_column
+        answer_is_data = "answer" in map(key, (*named, *self.config.text_columns))
+        verdicts = self.reads_verdicts and not (settings.literal_labels or answer_is_data)
+
+        def parse_gold(place: str, record: Record) -> Example | None:
+            try:
+                return None if verdicts and is_rejected(record) else parse(place, record)
+            except NoGoldLabel:
+                return None
+
+        return parse_gold
+
+    def gold(self, examples: list[Example], settings: LabelSettings) -> list[Example]:
+        """Without those whose label only marks the lack of one."""
+        return examples
+
+    def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
+        """Their labels, as far as only the whole column shows what they mean, or whether they fit."""
         return examples
 
     def learn(self, examples: list[Example]) -> TaskConfig:
@@ -167,9 +226,6 @@ class LabelledTask(TextTask):
     def subject(self, example: Example) -> str:
         """Examples with the same subject give each other away, so a split keeps them together."""
         return "\n".join(example.texts)
-
-    def check(self, examples: list[Example]) -> None:
-        """Raises a UsageError if their labels do not suit the model or their texts."""
 
     @abstractmethod
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
@@ -194,9 +250,17 @@ def text_of(record: Record, column: str, labelled: bool) -> str:
 
 
 def label_of(record: Record, column: str) -> Any:
-    if is_missing(record.get(column)):
-        raise UsageError("the label is missing.")
-    return record[column]
+    cell = record.get(column)
+    if cell is NO_GOLD:
+        raise NoGoldLabel
+    if isinstance(cell, UsageError):
+        raise cell
+    require(not is_missing(cell), "the label is missing.")
+    return cell
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -1,12 +1,14 @@
 """The tasks by name."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from bertjax.config import TaskConfig
+from bertjax.config import Settings, TaskConfig, as_flags
 from bertjax.data.examples import Example
 from bertjax.errors import require
 from bertjax.tasks.base import LabelledTask
 from bertjax.tasks.choice import Choice
+from bertjax.tasks.multilabel import Multilabel
 from bertjax.tasks.sequence import Classification, Regression
 from bertjax.tasks.span import Span
 from bertjax.tasks.tagging import Tagging
@@ -28,6 +30,9 @@ def _glue(official: str, *, pair: bool = True, classes: int = 2, header: str = "
             )
             return config
 
+        def positive(self, labels: Sequence[str], examples: list[Example]) -> str:
+            return labels[1]
+
     return Glue
 
 
@@ -37,6 +42,7 @@ class _Stsb(Regression):
 
 TASKS: dict[str, type[LabelledTask]] = {
     "classify": Classification,
+    "multilabel": Multilabel,
     "regress": Regression,
     "choice": Choice,
     "squad": Span,
@@ -51,8 +57,14 @@ TASKS: dict[str, type[LabelledTask]] = {
     "rte": _glue("accuracy"),
     "wnli": _glue("accuracy"),
 }
-
-
+_ONLY_FOR = {  # Settings, and the kinds of task that use them.
+    "stride": ("squad", "ner"),
+    "pair_column": ("classify", "multilabel", "regress", "choice", "squad"),
+    "choice_columns": ("choice",),
+    "tags": ("ner",),
+    "abstain": ("squad",),
+    "all_scores": ("classify", "multilabel", "choice"),
+}
 _registered: dict[str, type[LabelledTask]] = {}
 
 
@@ -74,6 +86,15 @@ def get_task(name: str) -> type[LabelledTask]:
         f"task must be one of {', '.join(known)}, not {name!r}. Call bertjax.register_task for your own.",
     )
     return known[name]
+
+
+def require_used(config: TaskConfig, settings: Settings, *unused: str) -> None:
+    """Refuses those of the settings that would do nothing. A user's own task may use any."""
+    idle = [name for name, kinds in _ONLY_FOR.items() if config.name in TASKS and config.kind not in kinds]
+    stated = settings.changed(*idle, *unused)
+    require(
+        not stated, f"{as_flags(stated)} would do nothing here, for the task {config.name}. Leave it out."
+    )
 
 
 def task_for(config: TaskConfig, tokenizer: Tokenizer, **changes: object) -> LabelledTask:

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 
 from bertjax.batch import Inputs, Targets
+from bertjax.data.bad_rows import BadRows
 from bertjax.data.columns import Columns
 from bertjax.data.examples import Example, as_text, list_in
 from bertjax.data.labels import class_name
 from bertjax.data.tables import Plain, Record
 from bertjax.data.units import Unit
-from bertjax.errors import UsageError, require
+from bertjax.errors import require
 from bertjax.settings import TableSettings
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
 from bertjax.tasks.losses import log_softmax_within
@@ -28,6 +29,7 @@ class Choice(LabelledTask):
     """An example's texts are its context, then its choices. Its label counts from 0."""
 
     metrics = ("accuracy",)
+    reads_verdicts = False
     usual_header = "categories", "prompt", "ending0", "ending1", "ending2", "ending3", "label"  # CODAH
 
     def plain_format(self, labelled: bool) -> Plain:
@@ -68,7 +70,9 @@ class Choice(LabelledTask):
     def _choice_columns(self, columns: Columns, settings: TableSettings) -> list[str]:
         """One for each choice, or one that holds lists."""
         remembered = self.config.choice_columns
-        given = settings.choice_columns or (remembered if columns.has(*remembered) else ())
+        given = settings.choice_columns
+        if not given and remembered and columns.remembered(*remembered, flag="--choice-columns"):
+            given = remembered
         if given:
             return [columns.named(each) for each in given]
         for prefix, suffixes in product(_PREFIXES, _NUMBERINGS):
@@ -77,22 +81,19 @@ class Choice(LabelledTask):
                 return [columns.named(each) for each in numbered]
         return [columns.need("the choices", None, "choices endings options", flag="--choice-columns")]
 
-    def read_labelled(self, data: object, settings: TableSettings) -> list[Example]:
+    def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
         """One reading must fit every label: in a sum's choices, "2" may be the answer or its place."""
-        examples = super().read_labelled(data, settings)
         best, *others = sorted(
             zip(*(each.label for each in examples), strict=True), key=lambda each: each.count(None)
         )
-        if None in best:
-            raise UsageError(
-                f"{examples[best.index(None)].place}: the label names no choice. All labels must be numbers "
-                "from 0, or all letters, or all the texts of their choices."
-            )
         require(
-            all(None in each or each == best for each in others),
+            all(
+                each.count(None) > best.count(None) or each == best or set(best) == {None} for each in others
+            ),
             f"{examples[0].place}: the labels may be the choices' texts or their places. Use letters.",
         )
-        return [each._replace(label=number) for each, number in zip(examples, best, strict=True)]
+        numbered = (each._replace(label=number) for each, number in zip(examples, best, strict=True))
+        return bad.passing(numbered, _require_choice)
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         pieces = iter(self.tokenizer.encode([text for each in examples for text in each.texts]))
@@ -118,6 +119,14 @@ class Choice(LabelledTask):
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         right = [each.label == guess["label"] for each, guess in zip(examples, predictions, strict=True)]
         return {"accuracy": float(np.mean(right))}
+
+
+def _require_choice(example: Example) -> None:
+    require(
+        example.label is not None,
+        f"{example.place}: the label names no choice. All labels must be numbers from 0, or all letters, or "
+        "all the texts of their choices.",
+    )
 
 
 def _readings(label: str, choices: list[str]) -> list[int | None]:

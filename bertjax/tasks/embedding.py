@@ -1,37 +1,62 @@
 """Vectors for texts: a task with no head."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, Int
 
 from bertjax.batch import Inputs
 from bertjax.data.columns import Columns
 from bertjax.data.examples import Example
 from bertjax.data.units import Unit
+from bertjax.embedder import Embedder
+from bertjax.errors import require
+from bertjax.model.activations import get_activation
 from bertjax.model.dropout import Noise
 from bertjax.model.heads import Network
 from bertjax.model.layers import gather, last_columns, same_sequence
-from bertjax.settings import Pooling, TextSettings
+from bertjax.settings import TextSettings
 from bertjax.tasks.base import Encoded, Parser, Prediction, TextTask, text_of
 
 
 @dataclass(frozen=True)
 class Embedding(TextTask):
-    pooling: Pooling
+    embedder: Embedder
+    """The model's own settings. The fields after it replace its pooling, normalisation and prompt."""
+    poolings: tuple[str, ...]
     layers: tuple[int, ...]
     normalize: bool
+    prompt: str
+    projects: bool = field(default=True, kw_only=True)
+    """Whether the embedder's dense layers and its cut apply."""
 
     @property
     def every_token(self) -> bool:
-        return self.pooling == "tokens"
+        return self.poolings == ("tokens",)
 
     @property
     def chunk_characters(self) -> int:
         # With a vector for each token, outputs are a thousand times the size of their text.
         return super().chunk_characters // (8 if self.every_token else 1)
+
+    def width(self, hidden: int) -> int:
+        """Of a vector, from that of the encoder."""
+        width = hidden * len(self.layers) * len(self.poolings)
+        if not self.projects:
+            return width
+        for weight, *_ in self.embedder.projections:
+            require(
+                weight.shape[1] == width,
+                f"the model's dense layer takes {weight.shape[1]} values, and this pooling gives {width}. "
+                "Leave out --pooling, or add --plain.",
+            )
+            width = len(weight)
+        return min(width, self.embedder.truncate or width)
 
     def parser(self, columns: Columns, settings: TextSettings, labelled: bool) -> Parser:
         if columns.has("text", "text_pair") and not settings.text_column:
@@ -39,36 +64,65 @@ class Embedding(TextTask):
         column = self.text_column(columns, settings)
         return lambda place, record: Example(place, (text_of(record, column, labelled),))
 
+    def _tokens(self, texts: list[str]) -> list[list[int]]:
+        texts = [self.prompt + each for each in texts]
+        return self.tokenizer.encode([each.lower() for each in texts] if self.embedder.lowercase else texts)
+
+    @cached_property
+    def _unpooled(self) -> int:
+        """How many of a sequence's first tokens the pooling leaves out: none, or [CLS] and the prompt."""
+        if self.embedder.pools_prompt or not self.prompt:
+            return 0
+        return len(self.cut_sequence(self._tokens([""])[0])[0]) - 1
+
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
-        for pieces in self.tokenizer.encode([each.texts[0] for each in examples]):
+        for pieces in self._tokens([each.texts[0] for each in examples]):
             ids, parts, cut = self.cut_sequence(pieces)
-            columns = range(len(ids) if self.every_token else 1)
+            columns = range(len(ids)) if self.every_token else [min(self._unpooled, len(ids) - 1)]
             yield Encoded([Unit(ids, parts, columns, columns, columns)], cut)
 
     def forward(self, network: Network, inputs: Inputs, columns: Array, noise: Noise | None = None) -> Array:
-        encoder, sequence_ids = network.encoder, jnp.asarray(inputs.sequence_ids)
-        if self.pooling == "cls" and encoder.config.causal:
-            columns = last_columns(sequence_ids, columns)
-        states = encoder.hidden_states(inputs, columns if self.pooling == "cls" else None)
-
-        def pooled(layer: int) -> Array:
-            if self.pooling == "mean":
-                members = same_sequence(sequence_ids, columns).astype(jnp.float32)
-                return jnp.matmul(members, states[layer], precision="highest") / members.sum(
-                    -1, keepdims=True
-                )
-            at_columns = self.pooling == "cls" and layer == encoder.config.layers
-            return states[layer] if at_columns else gather(states[layer], columns)
-
-        vectors = jnp.concatenate([pooled(each) for each in self.layers], -1)
+        """Each of `columns` is the first that its sequence pools."""
+        encoder = network.encoder
+        if self.poolings == ("cls",) and encoder.config.causal:
+            columns = last_columns(jnp.asarray(inputs.sequence_ids), columns)
+        if self.poolings == ("cls",) and self.layers == (encoder.config.layers,):
+            vectors = encoder(inputs, columns)
+        else:
+            states = encoder.hidden_states(inputs)
+            parts = [_pool(way, states[n], inputs, columns) for n in self.layers for way in self.poolings]
+            vectors = jnp.concatenate(parts, -1)
+        for weight, bias, activation in self.embedder.projections if self.projects else ():
+            vectors = jnp.matmul(vectors, weight.T, precision="highest") + bias
+            vectors = get_activation(activation)(vectors) if activation else vectors
         if self.normalize:
             vectors /= jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-        return vectors
+        return vectors[..., : self.width(encoder.config.width)]
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        tokens = (
-            [self.tokenizer.vocabulary[each] for each in encoded.units[0].token_ids]
-            if self.every_token
-            else None
-        )
+        ids = encoded.units[0].token_ids
+        tokens = [self.tokenizer.vocabulary[each] for each in ids] if self.every_token else None
         return {"vectors": outputs[0], "tokens": tokens}
+
+
+def _pool(
+    way: str, states: Float[Array, "rows length width"], inputs: Inputs, firsts: Int[Array, "rows slots"]
+) -> Float[Array, "rows slots width"]:
+    """Over each sequence's tokens from its column in `firsts` on."""
+    sequence_ids = jnp.asarray(inputs.sequence_ids)
+    if way in ("cls", "tokens"):
+        return gather(states, firsts)
+    if way == "lasttoken":
+        return gather(states, last_columns(sequence_ids, firsts))
+    members = same_sequence(sequence_ids, firsts) & (jnp.arange(states.shape[1]) >= firsts[..., None])
+    if way == "max":  # A slot at a time, or it would hold the states once for each.
+        maxima = jax.lax.map(
+            lambda own: jnp.where(own[..., None], states, -jnp.inf).max(1), members.swapaxes(0, 1)
+        )
+        return maxima.swapaxes(0, 1)
+    weights = members.astype(jnp.float32)
+    if way == "weightedmean":
+        weights *= jnp.asarray(inputs.positions)[:, None] + 1
+    total = weights.sum(-1, keepdims=True)
+    sums = jnp.matmul(weights, states, precision="highest")
+    return sums / (jnp.sqrt(total) if way == "mean_sqrt_len_tokens" else total)

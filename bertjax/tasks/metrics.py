@@ -22,8 +22,10 @@ def _ratio(part: Any, whole: Any) -> float:
     return float(part / whole) if whole else 0.0
 
 
-def class_scores(truth: ArrayLike, guesses: ArrayLike, classes: int) -> dict[str, float]:
-    """`f1` is that of the second of two classes, or else `macro_f1`: the mean over those that occur."""
+def class_scores(
+    truth: ArrayLike, guesses: ArrayLike, classes: int, positive: int | None
+) -> dict[str, float]:
+    """`f1` is that of the `positive` class, or else `macro_f1`: the mean over those that occur."""
     truth, guesses = np.asarray(truth), np.asarray(guesses)
     right, actual, said = (
         np.bincount(each, minlength=classes).astype(float)
@@ -34,10 +36,17 @@ def class_scores(truth: ArrayLike, guesses: ArrayLike, classes: int) -> dict[str
     spread = np.sqrt((count**2 - said @ said) * (count**2 - actual @ actual))
     return {
         "accuracy": _ratio(right.sum(), count),
-        "f1": float(f1[1]) if classes == 2 else macro,
+        "f1": macro if positive is None else float(f1[positive]),
         "macro_f1": macro,
         "matthews": _ratio(right.sum() * count - actual @ said, spread),
     }
+
+
+def label_set_scores(truth: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
+    """From [examples, labels] of booleans. `macro_f1` is the mean over the labels that occur."""
+    right, either = (truth & guesses).sum(0), truth.sum(0) + guesses.sum(0)
+    f1 = 2 * right[either > 0] / either[either > 0]
+    return {"macro_f1": _ratio(f1.sum(), len(f1)), "micro_f1": _ratio(2 * right.sum(), either.sum())}
 
 
 def value_scores(truth: ArrayLike, guesses: ArrayLike) -> dict[str, float]:

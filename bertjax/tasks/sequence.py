@@ -1,9 +1,10 @@
 """A class or a number for one text or a pair."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +12,23 @@ from jax import Array
 
 from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
+from bertjax.data.bad_rows import BadRows
 from bertjax.data.columns import LABELS, Columns
 from bertjax.data.examples import Example
-from bertjax.data.labels import class_name, class_names, label_text, with_numbers
+from bertjax.data.labels import (
+    Numbering,
+    class_name,
+    class_names,
+    folded,
+    joined_label,
+    label_text,
+    marks_of_no_gold,
+    with_numbers,
+)
 from bertjax.data.tables import Record
 from bertjax.data.units import Unit
 from bertjax.errors import UsageError, require
-from bertjax.settings import TableSettings
+from bertjax.settings import LabelSettings, TableSettings
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
 from bertjax.tasks.losses import cross_entropy
 from bertjax.tasks.metrics import class_scores, value_scores
@@ -34,7 +45,9 @@ _PAIRS = [
 
 class SequenceTask(LabelledTask):
     label_names: ClassVar[tuple[str, ...]] = LABELS
-    as_label = staticmethod(class_name)
+
+    def label(self, record: Record, column: str) -> Any:
+        return class_name(label_of(record, column))
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
         texts = self._text_columns(columns, settings)
@@ -47,7 +60,7 @@ class SequenceTask(LabelledTask):
 
         def parse(place: str, record: Record) -> Example:
             found = tuple([text_of(record, each, labelled) for each in texts])
-            return Example(place, found, label and self.as_label(label_of(record, label)))
+            return Example(place, found, label and self.label(record, label))
 
         return parse
 
@@ -55,9 +68,14 @@ class SequenceTask(LabelledTask):
         if settings.pair_column:
             return [self.text_column(columns, settings), columns.named(settings.pair_column)]
         remembered = self.config.text_columns
-        if not settings.text_column and not (len(remembered) == 1 and columns.has(*remembered)):
-            for pair in [remembered, *_PAIRS]:
-                if len(pair) == 2 and columns.has(*pair):
+        if not settings.text_column:
+            if remembered and all(remembered) and columns.remembered(*remembered, flag="--text-column"):
+                return [columns.named(each) for each in remembered]
+            if self.pair_column and columns.remembered(self.pair_column, flag="--pair-column"):
+                return [self.text_column(columns, settings), columns.named(self.pair_column)]
+            pairs = [pair for pair in _PAIRS if columns.has(*pair)]
+            for pair in [each for each in _PAIRS if columns.was_seen(*each)][:1] + pairs:
+                if pair in pairs:
                     return [columns.named(each) for each in pair]
             if self.config.pair is not False and any(
                 columns.has(each, "text") for each in ("question", "query")
@@ -74,8 +92,8 @@ class SequenceTask(LabelledTask):
         return replace(self.config, pair=pair)
 
     @abstractmethod
-    def target(self, example: Example) -> float:
-        """What the head should say."""
+    def target(self, example: Example) -> Any:
+        """What the head should say: a number or a vector."""
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         pieces = iter(self.tokenizer.encode([text for each in examples for text in each.texts]))
@@ -85,7 +103,25 @@ class SequenceTask(LabelledTask):
 
 
 class Classification(SequenceTask):
-    metrics: ClassVar[tuple[str, ...]] = "accuracy", "f1", "macro_f1", "matthews"
+    metrics: ClassVar[tuple[str, ...]] = "macro_f1", "accuracy", "f1", "matthews"
+
+    def gold(self, examples: list[Example], settings: LabelSettings) -> list[Example]:
+        if settings.literal_labels:
+            return examples
+        labels = {each.label for each in examples}
+        if self.config.labels:
+            marks = {each for each in ("-", "-1") if self.numbering.get(each) is None}
+        else:
+            marks, joined = marks_of_no_gold(labels), joined_label(labels)
+            for example in (each for each in examples if each.label == joined):
+                raise UsageError(
+                    f'{example.place}: the label "{joined}" lists several. Use --task multilabel or, if it '
+                    "is one class, --literal-labels."
+                )
+        return [each for each in examples if each.label not in marks]
+
+    def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
+        return bad.passing(examples, self.target) if self.config.labels else examples
 
     def learn(self, examples: list[Example]) -> TaskConfig:
         labels = class_names(each.label for each in examples)
@@ -97,14 +133,17 @@ class Classification(SequenceTask):
             f"the {len(examples):,} training examples have {len(labels):,} different labels. "
             "Check --label-column, or use --task regress for numbers.",
         )
-        return replace(super().learn(examples), labels=labels)
+        positive = self.positive(labels, examples) if len(labels) == 2 else None
+        return replace(super().learn(examples), labels=labels, positive=positive)
+
+    def positive(self, labels: Sequence[str], examples: list[Example]) -> str:
+        """Of two classes the second, unless it is so common that always saying it would score well."""
+        numbering = Numbering(labels)
+        counts = Counter(numbering.get(each.label) for each in examples)
+        return labels[0] if counts[1] > 2 * counts[0] > 0 else labels[1]
 
     def needs(self, example: Example) -> Iterable[Hashable]:
-        return [example.label.casefold()]
-
-    def check(self, examples: list[Example]) -> None:
-        for each in examples:
-            self.target(each)
+        return [folded(example.label)]
 
     def target(self, example: Example) -> int:
         return self.numbering.of(example.label, example)
@@ -114,23 +153,29 @@ class Classification(SequenceTask):
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         logits, labels = outputs[0][0], self.config.labels
-        scores = np.exp(-np.logaddexp(0, -logits)) if self.config.multi_label else softmax(logits)
-        best = logits.argmax()
+        scores, best = softmax(logits), logits.argmax()
         listed = {"scores": dict(zip(labels, scores.tolist(), strict=True))} if self.all_scores else {}
         return {"label": labels[best], "score": float(scores[best]), **listed}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         guesses = [self.numbering.get(each["label"]) for each in predictions]
-        return class_scores([self.target(each) for each in examples], np.array(guesses), self.outputs)
+        labels, truth = self.config.labels, [self.target(each) for each in examples]
+        positive = self.config.positive or (self.positive(labels, examples) if len(labels) == 2 else None)
+        return class_scores(
+            truth, np.array(guesses), len(labels), labels.index(positive) if positive else None
+        )
 
 
 class Regression(SequenceTask):
     metrics: ClassVar[tuple[str, ...]] = "pearson", "spearman", "rmse"
     label_names = "label labels score value target", "rating stars similarity similarity_score"
-    as_label = staticmethod(label_text)
 
-    def read_labelled(self, data: object, settings: TableSettings) -> list[Example]:
-        return with_numbers(super().read_labelled(data, settings))
+    def label(self, record: Record, column: str) -> Any:
+        return label_text(label_of(record, column))
+
+    def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
+        require(self.outputs == 1, f"this model gives {self.outputs} values, and bertjax scores only one.")
+        return with_numbers(examples, bad)
 
     def learn(self, examples: list[Example]) -> TaskConfig:
         # A new head's outputs are near 0 and move slowly. It would never reach prices or years as they are.
@@ -145,7 +190,8 @@ class Regression(SequenceTask):
         return (logits[..., 0] - targets.labels) ** 2
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        return {"value": self.config.shift + self.config.scale * outputs[0].item()}
+        values = [self.config.shift + self.config.scale * each for each in outputs[0][0].tolist()]
+        return {"value": values[0]} if len(values) == 1 else {"values": values}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         return value_scores([each.label for each in examples], [each["value"] for each in predictions])

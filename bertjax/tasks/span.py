@@ -11,6 +11,7 @@ from jax import Array
 
 from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
+from bertjax.data.bad_rows import BadRows
 from bertjax.data.columns import Columns, key
 from bertjax.data.examples import Example, as_text, is_missing, list_in, unpacked
 from bertjax.data.tables import Plain, Record
@@ -40,6 +41,7 @@ class Span(LabelledTask):
     head = "span"
     max_len = 384
     metrics = "f1", "exact_match"
+    reads_verdicts = False
 
     @property
     def outputs(self) -> int:
@@ -72,8 +74,8 @@ class Span(LabelledTask):
 
         return parse
 
-    def read(self, data: Any, settings: TextSettings, labelled: bool = False) -> Iterator[Example]:
-        for number, example in enumerate(super().read(data, settings, labelled)):
+    def read(self, data: Any, settings: TextSettings) -> Iterator[Example]:
+        for number, example in enumerate(super().read(data, settings)):
             yield example._replace(id=example.id if isinstance(example.id, str | int) else number)
 
     def learn(self, examples: list[Example]) -> TaskConfig:
@@ -83,10 +85,8 @@ class Span(LabelledTask):
     def subject(self, example: Example) -> str:
         return example.texts[1]
 
-    def check(self, examples: list[Example]) -> None:
-        for each in examples:
-            if each.label:
-                _locate(each)
+    def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
+        return bad.passing(examples, lambda each: each.label and _locate(each))
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         distinct = list({each.texts[1] for each in examples})
@@ -104,11 +104,11 @@ class Span(LabelledTask):
                 # A window that lacks the answer, or part of it, should point at [CLS].
                 inside = answer and answer[0] in tokens and answer[-1] in tokens
                 for bit, end in (_START, 0), (_END, -1):
-                    column = parts[0] + answer[end] - tokens.start if inside else 0
+                    column = len(question) + 2 + answer[end] - tokens.start if inside else 0
                     labels[column] |= bit
                     weights[column] += 1
                 units.append(Unit(sequence, parts, np.arange(len(sequence), dtype=np.int16), labels, weights))  # type: ignore[arg-type]
-            yield Encoded(units, len(whole) > limit, (offsets, found))
+            yield Encoded(units, len(whole) > limit, (offsets, found, len(question) + 2))
 
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
         labels = jnp.int32(targets.labels)
@@ -117,15 +117,15 @@ class Span(LabelledTask):
         return -(log_softmax_within(logits, sequences) * wanted).sum(-1) / jnp.maximum(wanted.sum(-1), 1)
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        offsets, found = encoded.notes
+        offsets, found, passage_start = encoded.notes
         candidates, nothing = [], []
-        for unit, (tokens, own), logits in zip(encoded.units, found, outputs, strict=True):
+        for (tokens, own), logits in zip(found, outputs, strict=True):
             chances = softmax(logits.T)
             nothing.append((logits[0].sum(), chances[0, 0] * chances[1, 0]))
             if not own:
                 continue
             # As in the released code, an answer starts in the window that shows the most around its start.
-            shift = unit.parts[0] - tokens.start
+            shift = passage_start - tokens.start
             starts = np.arange(own.start, own.stop)[:, None]
             ends = np.minimum(starts + np.arange(MAX_ANSWER_TOKENS), tokens[-1])
             sums = logits[starts + shift, 0] + logits[ends + shift, 1]

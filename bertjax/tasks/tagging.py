@@ -12,10 +12,12 @@ from jax import Array
 
 from bertjax.batch import Inputs, Targets
 from bertjax.config import TaskConfig
+from bertjax.data.annotations import was_annotated
+from bertjax.data.bad_rows import BadRows
 from bertjax.data.columns import Columns
-from bertjax.data.conll import TAG
-from bertjax.data.examples import Example, as_text, list_in
-from bertjax.data.labels import Numbering, class_name, class_names
+from bertjax.data.conll import BARE_TAG, TAG
+from bertjax.data.examples import Example, as_text, is_missing, list_in
+from bertjax.data.labels import Numbering, class_name, class_names, folded
 from bertjax.data.tables import Plain, Record
 from bertjax.data.units import Unit
 from bertjax.data.windows import UNSPACED, stripped, tokens_within, windows, with_marks
@@ -56,16 +58,19 @@ class Tagging(LabelledTask):
         label = (
             self.label_column(columns, settings, *names, what="the tags or entities") if labelled else None
         )
+        numbered = getattr(settings, "tags", ()) or self.config.tags
 
         def parse(place: str, record: Record) -> Example:
-            labels = label and list_in(label_of(record, label), "tags or entities")
+            none_found = label and is_missing(record.get(label)) and was_annotated(record)
+            labels = list_in(label_of(record, label), "tags or entities") if label and not none_found else []
             if text not in ("tokens", "words") and isinstance(record.get(text), str | float | None):
                 whole = text_of(record, text, labelled)
-                return Example(place, (whole,), label and _given_spans(whole, labels or []))
+                return Example(place, (whole,), label and _given_spans(whole, labels))
             words = [as_text(each) for each in list_in(record.get(text), "words")]
             starts = accumulate((len(each) + 1 for each in words), initial=0)
             spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
-            return Example(place, (" ".join(words),), label and _tagged(spans, labels or []), words=spans)
+            tags = [_tag(each, numbered) for each in labels]
+            return Example(place, (" ".join(words),), label and _tagged(spans, tags), words=spans)
 
         return parse
 
@@ -75,16 +80,20 @@ class Tagging(LabelledTask):
         return replace(self.config, labels=("O", *(f"{part}-{each}" for each in types for part in "BI")))
 
     def needs(self, example: Example) -> Iterable[Hashable]:
-        return [each.type.casefold() for each in example.label]
+        return [folded(each.type) for each in example.label]
 
-    def check(self, examples: list[Example]) -> None:
-        types = Numbering(list(dict.fromkeys(filter(None, (_split(each)[1] for each in self.config.labels)))))
-        askew = []
-        for example in examples:
-            for entity in example.label:
-                types.of(entity.type, example)
-                if any(_WITHIN_A_WORD.match(example.texts[0], each) for each in entity[:2]):
-                    askew.append(f"{example.place}: {example.texts[0][entity.start : entity.end]!r:.60}")
+    def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
+        if self.config.labels:
+            types = Numbering(
+                list(dict.fromkeys(filter(None, (_split(tag)[1] for tag in self.config.labels))))
+            )
+            examples = bad.passing(examples, lambda each: [types.of(e.type, each) for e in each.label])
+        askew = [
+            f"{example.place}: {example.texts[0][entity.start : entity.end]!r:.60}"
+            for example in examples
+            for entity in example.label
+            if any(_WITHIN_A_WORD.match(example.texts[0], each) for each in entity[:2])
+        ]
         if askew:
             problem = (
                 f"{len(askew):,} entities start or end within a word, as at {askew[0]}. Positions count "
@@ -92,6 +101,7 @@ class Tagging(LabelledTask):
             )
             require(4 * len(askew) < sum(len(each.label) for each in examples), problem)
             log.warning(problem)
+        return examples
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         located = self.tokenizer.locate([each.texts[0] for each in examples])
@@ -136,9 +146,9 @@ class Tagging(LabelledTask):
         return {"entities": entities}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
-        truth = {(n, *e[:2], e.type.casefold()) for n, each in enumerate(examples) for e in each.label}
+        truth = {(n, *e[:2], folded(e.type)) for n, each in enumerate(examples) for e in each.label}
         guesses = {
-            (n, e["start"], e["end"], e["label"].casefold())
+            (n, e["start"], e["end"], folded(e["label"]))
             for n, each in enumerate(predictions)
             for e in each["entities"]
         }
@@ -156,7 +166,7 @@ def runs_of(tags: Sequence[str]) -> Iterator[Entity]:
     """The entities in IOB1, IOB2, BIOES or BILOU tags, counted in words."""
     start, current, closed = 0, "", False
     for place, (prefix, kind) in enumerate(map(_split, [*tags, "O"])):
-        if kind.casefold() != current.casefold() or prefix in "BSU" or closed:
+        if folded(kind) != folded(current) or prefix in "BSU" or closed:
             if current:
                 yield Entity(start, place, current)
             start, current = place, kind
@@ -183,27 +193,42 @@ def _words(example: Example, tokens: Located) -> tuple[np.ndarray, np.ndarray]:
     return firsts, np.stack([offsets[firsts, 0], offsets[lasts, 1]], 1)
 
 
-def _tagged(words: list[tuple[int, int]], tags: list[Any]) -> tuple[Entity, ...]:
+def _tag(given: Any, numbered: Sequence[str]) -> str:
+    """`numbered` are the tags that numbers stand for."""
+    if (number := str(given).removesuffix(".0")).isdecimal():
+        require(
+            int(number) < len(numbered),
+            f"expected a tag, not the number {number}. Name each number's tag in order, as in --tags O B-PER "
+            "I-PER.",
+        )
+        given = numbered[int(number)]
+    if not (isinstance(given, str) and (TAG.fullmatch(given) or BARE_TAG.fullmatch(given))):
+        raise UsageError(f"expected a tag such as O, B-PER or I-PER, not {given!r:.60}.")
+    return given
+
+
+def _tagged(words: list[tuple[int, int]], tags: list[str]) -> tuple[Entity, ...]:
     require(len(tags) == len(words), f"there are {len(words)} words and {len(tags)} tags.")
-    for tag in tags:
-        if not (isinstance(tag, str) and TAG.fullmatch(tag)):
-            raise UsageError(f"expected a tag such as O, B-PER or I-PER, not {tag!r:.60}.")
     return tuple(Entity(words[first][0], words[stop - 1][1], kind) for first, stop, kind in runs_of(tags))
 
 
+def _span_fields(span: Any) -> tuple[Any, Any, Any, Any]:
+    """Its start, its end, its type and any text that it quotes."""
+    if not isinstance(span, Mapping):
+        start, end, kind = span
+        return start, end, kind, None
+    suffix = "_offset" if "start_offset" in span else ""
+    start, end = span["span"] if "span" in span else (span[f"start{suffix}"], span[f"end{suffix}"])
+    (kind,) = span["labels"] if "labels" in span else [span["label" if "label" in span else "type"]]
+    return start, end, kind, span.get("text", span.get("name"))
+
+
 def _given_spans(text: str, given: list[Any]) -> tuple[Entity, ...]:
-    """From dicts of `start` and `end` (or `span`) with `label` or `type`, or from lists of those three."""
+    """From lists of a start, an end and a label, or from dicts of those as annotation tools name them."""
     entities = []
     for each in given:
         try:
-            if isinstance(each, Mapping):
-                start, end = each["span"] if "span" in each else (each["start"], each["end"])
-                kind, quoted = (
-                    each["label" if "label" in each else "type"],
-                    each.get("text", each.get("name")),
-                )
-            else:
-                (start, end, kind), quoted = each, None
+            start, end, kind, quoted = _span_fields(each)
             fits = 0 <= start < end <= len(text) and text[start:end].strip()
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"an entity needs a start, an end and a label, unlike {each!r:.80}.") from None

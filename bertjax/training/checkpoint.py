@@ -46,7 +46,7 @@ def latest_step(run: Path) -> int:
 
 
 def discard(run: Path) -> None:
-    _checkpoints(run).rmtree()
+    _checkpoints(run).rmtree(missing_ok=True)
 
 
 def _reason(error: BaseException) -> str:
@@ -116,7 +116,8 @@ def resume(run: Path, like: Callable[[int], Parts]) -> tuple[int, Parts]:
     Damaged ones are set aside only once an older one has been read, since else the fault may lie elsewhere.
     """
     faults: dict[int, UsageError] = {}
-    for step in reversed(hosts.on_first(lambda: _steps(run))):
+    # Step 0 holds only the weights of a starting model that may stay the best.
+    for step in reversed(hosts.on_first(lambda: [each for each in _steps(run) if each])):
         try:
             parts = hosts.together(partial(_read, run, step, like(step)))
             hosts.together(partial(_verified, run, step, parts))

@@ -13,7 +13,7 @@ from etils.epath import Path
 from jax.typing import DTypeLike
 
 from bertjax import hosts
-from bertjax.config import Cadence, OptimizerConfig
+from bertjax.config import Cadence, OptimizerConfig, merit
 from bertjax.messages import log
 from bertjax.reuse import reused
 from bertjax.training import checkpoint, signals
@@ -48,7 +48,7 @@ class Run:
     seed: int
     cadence: Cadence
     ranked_by: str | None = None
-    """If given, the run's result is the scored step at which this score was highest, not the last."""
+    """If given, the run's result is the scored step at which this score was best, not the last."""
     loss_limit: float = math.inf
     """A step whose loss is higher has diverged."""
     used: UsedRows | None = None
@@ -56,6 +56,8 @@ class Run:
     """Of the optimizer's matrix products."""
     scored_on: str = ""
     """Names the held-out data, so that a report compares only like scores."""
+    scores_start: bool = False
+    """Whether the initial weights are a model in their own right, which a step must beat to be the result."""
 
     def fit(self, initial_weights: Callable[[], Weights]) -> tuple[Weights, Record]:
         """The resulting weights, whole on each host, with their step and scores and the run's speed."""
@@ -83,7 +85,10 @@ class Run:
                 log.info("Resuming after step %d.", done)
                 state = State(layout.place(narrow(parts.pop("weights"))), parts.pop("optimizer"))
             else:
-                state = first.start(narrow(initial_weights()), optimizer)
+                weights = initial_weights()
+                best = self._start_as_best(weights) if self.scores_start else None
+                state = first.start(narrow(weights), optimizer)
+                del weights
             weights, scores, best = self._attend(self._steps(state, optimizer, done), done, best)
 
         step, scores = best or (last, scores)
@@ -95,6 +100,21 @@ class Run:
         result = {"step": step, "tokens_per_second": speed} | scores
         hosts.on_first(lambda: save_result(self.folder, result | {"scored_on": self.scored_on}))
         return layout.collect(weights), result
+
+    def _start_as_best(self, weights: Weights) -> Best:
+        weights = self.stages[0].trainer.layout.place(weights)
+        best = Best(0, self._score(self.stages[0], weights, 0))
+        hosts.on_first(lambda: checkpoint.discard(self.folder))  # A command may have stopped after saving it.
+        with checkpoint.saving(self.folder, self.cadence.keep) as saver:
+            saver.save(0, {"weights": weights}, best)
+        return best
+
+    def _is_best(self, scores: Scores, best: Best | None) -> bool:
+        """Of equals the later, but for the initial weights."""
+        if not (scores and self.ranked_by and best):
+            return bool(scores and self.ranked_by)
+        new, old = (merit(self.ranked_by, each[self.ranked_by]) for each in (scores, best.scores))
+        return new > old or (new == old and best.step > 0)
 
     def _steps(self, state: State, optimizer: Any, done: int) -> Generator[Step, None, None]:
         for stage in self.stages:
@@ -141,7 +161,7 @@ class Run:
                 if scored and cadence.diagnostics:
                     record["activations"] = stage.trainer.diagnose(step.state.weights, stage.steps)
                 metrics.write(record | {"lr": float(schedule(step.number - 1))} | scores, at_once=saved)
-                if scores and (name := self.ranked_by) and (not best or scores[name] >= best.scores[name]):
+                if self._is_best(scores, best):
                     best = Best(step.number, scores)
                 if saved:
                     # Nothing follows the last step, and the optimizer's state is most of the size.

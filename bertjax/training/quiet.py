@@ -4,31 +4,38 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    _ignore_abandoned_tasks()
-    logger = logging.getLogger("absl")
+    """After an error, orbax drops its other reads and writes. Hundreds of them complain, even much later.
+
+    So the filters stay if the block fails. They pass on whatever is not orbax's.
+    """
+    logger, report = logging.getLogger("absl"), sys.unraisablehook
     level = logger.level
+
+    def report_others(event: Any) -> None:
+        if not _is_abandoned_task(event):
+            report(event)
+
+    def not_from_orbax(record: logging.LogRecord) -> bool:
+        return "orbax" not in record.getMessage()
+
     logger.setLevel(logging.CRITICAL)
+    sys.unraisablehook = report_others
+    logging.getLogger("asyncio").addFilter(not_from_orbax)
     try:
         yield
     finally:
         logger.setLevel(level)
+    logging.getLogger("asyncio").removeFilter(not_from_orbax)
+    if sys.unraisablehook is report_others:
+        sys.unraisablehook = report
 
 
-@cache
-def _ignore_abandoned_tasks() -> None:
-    """After an error, orbax drops its other reads and writes. Hundreds of them complain, even much later."""
-    report = sys.unraisablehook
-
-    def report_others(event: Any) -> None:
-        source = getattr(getattr(event.object, "cr_code", None), "co_filename", "")
-        if "orbax" not in source and str(event.exc_value) != "Event loop is closed":
-            report(event)
-
-    sys.unraisablehook = report_others
-    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+def _is_abandoned_task(event: Any) -> bool:
+    source = getattr(getattr(event.object, "cr_code", None), "co_filename", "")
+    # TensorStore's threads report to a loop that is gone. No Python object stands behind them.
+    return "orbax" in source or (event.object is None and str(event.exc_value) == "Event loop is closed")

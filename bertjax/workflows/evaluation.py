@@ -1,12 +1,12 @@
 """evaluate: a pretrained model's scores on held-out text, or a fine-tuned one's on labelled examples."""
 
 import tempfile
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from bertjax import cost, runtime
 from bertjax.bert import Bert, load
-from bertjax.config import TaskConfig
+from bertjax.config import TaskConfig, as_flags
 from bertjax.data import tfds
 from bertjax.data.sources import Sources
 from bertjax.errors import require
@@ -14,8 +14,8 @@ from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.heads import with_precision
 from bertjax.presets import Phase
-from bertjax.settings import EvaluateSettings, PrepareSettings, RunSettings
-from bertjax.tasks.catalog import task_for
+from bertjax.settings import EvaluateSettings, LabelSettings, PrepareSettings, RunSettings
+from bertjax.tasks.catalog import require_used, task_for
 from bertjax.tasks.pretraining import SCORES, Pretraining, held_out_rows, objective_of
 from bertjax.training.loop import Trainer
 from bertjax.training.sharding import Layout
@@ -41,8 +41,8 @@ def _on_examples(bert: Bert, config: TaskConfig, data: Any, chosen: EvaluateSett
         "seq_len and eval_rows are for pretrained models. Try max_len.",
     )
     task = task_for(config, bert.tokenizer, max_len=chosen.max_len or config.max_len)
-    examples = task.read_labelled(tfds.held_out(data), chosen)
-    task.check(examples)
+    require_used(config, chosen)
+    examples = task.read_labelled(tfds.held_out(data), chosen).examples
     if config.kind == "squad" and config.abstains is None:
         task = task_for(task.config, bert.tokenizer, abstains=not all(each.label for each in examples))
     return {"examples": len(examples)} | bert.predictor(task, chosen).score(examples)
@@ -52,6 +52,9 @@ def _on_text(name: object, bert: Bert, data: Sources, chosen: EvaluateSettings) 
     require(
         "mlm" in bert.network.heads, f"{name} has no head to score: it predicts neither words nor labels."
     )
+    for_labels = {each.name for each in fields(LabelSettings)} - {"encoding", "text_column"}
+    stated = chosen.changed(*for_labels)
+    require(not stated, f"{as_flags(stated)} would do nothing here, since {name} is scored on plain text.")
     seq_len, limit = chosen.seq_len or chosen.max_len or bert.seq_len, bert.config.max_positions
     require(seq_len <= limit, f"seq_len {seq_len} is more than the model's {limit} positions.")
     with tempfile.TemporaryDirectory() as scratch:

@@ -37,7 +37,12 @@ def embed(model: PathLike | Bert, data: Any, *, out: PathLike, **settings: Any) 
             else None
         )
         bert = load(model)
-        width, texts, rows, started = bert.config.width * len(chosen.layers), 0, 0, time.perf_counter()
+        width, texts, rows, started = (
+            bert.embedding(chosen).width(bert.config.width),
+            0,
+            0,
+            time.perf_counter(),
+        )
         _write_header(vectors, rows, width)
         for each in _with_progress(bert.embeddings(data, **settings)):
             vectors.write(each["vectors"].tobytes())

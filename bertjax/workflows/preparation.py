@@ -106,11 +106,6 @@ def build_corpus(
         with new_folder(out, MANIFEST) as folder:
             given = Given(own, corpora[0]), Given(others, corpora[1])
             manifest = join(CorpusWriter(folder, tokenizer), parts, *given, settings.shard)
-            unknown = manifest["summary"]["unknown_rate"]
-            require(
-                unknown < 0.5,
-                f"{unknown:.0%} of the tokens are unknown: this vocabulary is not for this text.",
-            )
             manifest["summary"]["skipped_files"] = train.skipped + held.skipped
             tokenizer.save(folder)
             header = {"format_version": FORMAT_VERSION, "origin": origin, "shard": settings.shard_of}
@@ -208,11 +203,15 @@ def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -
 def _describe(summary: dict[str, Any]) -> None:
     for reading, count in summary["readings"].items():
         log.info("Read %d source%s as: %s.", count, "s" * (count > 1), READINGS[reading])
+    for reading, count in summary["left_out_characters"].items():
+        log.info(f"Left out by the {reading} reader: {count:,} characters. `--format text` keeps them.")
     training = "Training: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens."
     lines = [
         training if summary["documents"] else "",
         "Held out: {valid_documents:,} documents, {valid_tokens:,} tokens.",
         "Dropped: {duplicates:,} documents that repeat others." if summary["duplicates"] else "",
+        "Not trained on: {copied_tokens:,} tokens that repeat held-out text."
+        * bool(summary["copied_tokens"]),
         "Vocabulary: {vocab_size:,} tokens. [UNK] is {unknown_rate:.3%} of all the text, and "
         "{valid_unknown_rate:.3%} of what is held out.",
     ]

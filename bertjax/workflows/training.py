@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from bertjax import runs, runtime
+from bertjax import resuming, runs, runtime
 from bertjax.config import OptimizerConfig
 from bertjax.errors import require
 from bertjax.files import PathLike, as_path
@@ -37,7 +37,7 @@ def train(
     `loss(model, inputs, labels)` gives each example's loss, and `score(model)` a dict of held-out scores.
     `settings` are the fields of `TrainSettings`.
     """
-    chosen, folder, weights = TrainSettings.given(settings), as_path(out), weights_of(model)
+    stated, folder, weights = resuming.stated_in(settings, TrainSettings), as_path(out), weights_of(model)
     inputs, labels = np.asarray(inputs), np.asarray(labels)
     require(0 < len(inputs) == len(labels), f"there are {len(inputs):,} inputs and {len(labels):,} labels.")
     require(
@@ -50,15 +50,18 @@ def train(
     require(first.shape == (len(labels[:8]),), "loss must give one number for each example, not their mean.")
     # Scores too, so that those of another function or other held-out data are not mixed with the run's.
     signature = [*first.tolist(), *map(float, score(model).values())]
-    warm_up = chosen.steps // 10 if chosen.warmup_steps is None else chosen.warmup_steps
-    optimizer = OptimizerConfig(chosen.steps, chosen.lr, warm_up, chosen.weight_decay)
     digest = hashlib.sha256(np.ascontiguousarray(inputs).data)
     digest.update(np.ascontiguousarray(labels).data)
-    described = {"own_model": type(model).__name__, "optimizer": asdict(optimizer), "seed": chosen.seed}
-    described |= {"batch_size": chosen.batch_size, "train": digest.hexdigest()[:16]}
 
     with runs.claimed(folder):
-        runs.open_own_run(folder, described | {"first_loss": signature})
+        stored = runs.resumed(folder, runs.OWN_MODEL, TrainSettings, stated)
+        chosen = resuming.settings_of(stored, TrainSettings, stated)
+        warm_up = chosen.steps // 10 if chosen.warmup_steps is None else chosen.warmup_steps
+        optimizer = OptimizerConfig(chosen.steps, chosen.lr, warm_up, chosen.weight_decay)
+        optimizer = OptimizerConfig(**stored["optimizer"]) if stored else optimizer
+        described = {"own_model": type(model).__name__, "optimizer": asdict(optimizer), "seed": chosen.seed}
+        described |= {"batch_size": chosen.batch_size, "train": digest.hexdigest()[:16]}
+        runs.open_own_run(folder, described | {"first_loss": signature}, chosen)
         layout = Layout.of_all_hosts()
 
         def scores(weights: Weights, _: bool) -> dict[str, float]:

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import bertjax as bj
 from bertjax.data.batching import Epochs, fill_batches
-from bertjax.data.examples import Example, hold_out
+from bertjax.data.dev_split import hold_out
+from bertjax.data.examples import Example
 from bertjax.data.labels import class_names
 from bertjax.data.units import Unit, collect, lay_out
 from bertjax.data.windows import windows
@@ -91,7 +92,7 @@ def test_a_held_out_tenth_shares_no_text_with_training_and_takes_no_last_example
     examples += [Example("", (f"rare {n}",), n) for n in range(100)]
 
     def split(examples):
-        return hold_out(examples, lambda each: each.texts[0], lambda each: [each.label])
+        return hold_out(examples, [each.texts[0] for each in examples], lambda each: [each.label], None)
 
     training, held = split(examples)
     assert (len(training), len(held)) == (360, 40) and {each.label for each in held} == {"common"}

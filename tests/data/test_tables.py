@@ -131,8 +131,7 @@ def test_a_hugging_face_datasets_class_names_are_kept_also_in_parquet(tmp_path):
         labels = [each.label for each in read_examples("classify", data)]
         assert labels == ["fraud", "legit"] and class_names(labels) == ("legit", "fraud")
         assert [Numbering(["LABEL_0", "LABEL_1"]).get(each) for each in labels] == [1, 0]
-    with pytest.raises(bj.UsageError, match="row 3: the label is missing"):
-        read_examples("classify", dataset)
+    assert [each.texts for each in read_examples("classify", dataset)] == [("a",), ("b",)]
     with pytest.raises(bj.UsageError, match="splits train"):
         read_examples("classify", datasets.DatasetDict(train=dataset))
 
@@ -280,7 +279,29 @@ def test_choices_are_named_by_number_letter_or_text_as_the_whole_column_says(ans
     [
         ("a.csv", ",text,source\n0,a,email\n1,b,review\n2,c,web\n", ["a", "b", "c"]),
         ("a.csv", "Review\nid,review\n1,a\n", ["a"]),
-        ("a.csv", 'text\nThanks, comment\n""\n\nc\n', ["Thanks, comment", "", "c"]),
+        ("a.csv", 'text\nThanks, comment\n""\n\nc\n', ["Thanks, comment", "", "", "c"]),
+        (
+            "a.csv",
+            "text\ngood\nbad\nsorry, comment\nfine, ok\n",
+            ["good", "bad", "sorry, comment", "fine, ok"],
+        ),
+        ("a.csv", "text\nsorry, comment\nfine, ok\n", "line 2 may be a header or a text"),
+        ("a.csv", "feedback\ngood\nsorry, comment\nfine, ok\n", "line 3 may be a header or a text"),
+        ("a.csv", "id,text\n,\n2,a\n\n,\n", ["", "a", ""]),
+        ("a.txt", "id,text\n1,a\n2,b\n", ["a", "b"]),
+        ("a.txt", "Export\nid;text\n1;a\n2;b\n", ["a", "b"]),
+        ("a.txt", "a\nb\nsorry, comment\nfine, ok\n", ["a", "b", "sorry, comment", "fine, ok"]),
+        ("a.txt", '{"text": "a"}\n{"text": "b"}\n', ["a", "b"]),
+        ("a.json", '{"message": "ok", "hits": [{"text": "a"}, {"text": "b"}]}', ["a", "b"]),
+        ("a.json", '{"message": "ok", "response": {"docs": [{"text": "a"}]}}', ["a"]),
+        ("a.json", '{"text": "a", "replies": [{"text": "b"}]}', ["a"]),
+        ("a.json", '{"x1": {"text": "a"}, "x2": {"text": "b"}}', ["a", "b"]),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "records under train, test"),
+        (
+            "a.csv",
+            'Title\nid,text\n1,"' + ("word " * 100_000 + "\n") * 40,
+            "row 3: a quoted cell is not closed",
+        ),
         ("a.csv", f"text\n{'a' * 200_000}\n", ["a" * 200_000]),
         ("a.csv", 'text,id\r\n"a\r\nb",1\r\n', ["a\r\nb"]),
         ("a.tsv", 'text\tid\n"a\nb"\t1\nc\n', ["a\nb", "c"]),

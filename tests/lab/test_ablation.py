@@ -70,10 +70,11 @@ def test_a_finished_study_trains_nothing_and_refuses_other_settings(study, table
         ({"steps": 21}, "steps=20, not 21 for a"),
         ({"arms": ARMS | {"a": {"precision": "float32"}}}, "precision=None, not float32"),
         ({"arms": {"a": {}}}, "a place for same"),
+        ({"arms": ARMS | {"masks": {}}}, "its own mask_mix for masks"),
         ({"arms": ARMS | {"a": {"finetune": {"lr": 1}}}}, "lr=None, not 1 for a"),
         (
-            {"tasks": {"toy": {"task": "classify", "train": table, "dev": table, "epochs": 1}}},
-            "other --train",
+            {"tasks": {"toy": {"task": "classify", "train": table, "dev": table, "keep_overlap": True}}},
+            "keep_overlap=False, not True.*other --train",
         ),
     ]:
         with pytest.raises(bj.UsageError, match=message):
@@ -106,10 +107,17 @@ def test_an_arm_that_diverges_is_reported_and_the_study_goes_on(corpus, tmp_path
 def test_the_finetuning_grid_keeps_the_weights_of_its_best_run_alone(run, table, tmp_path, monkeypatch):
     grid = {f"lr{lr}": {"finetune": {"lr": lr, "epochs": 20, "log_every": 40}} for lr in (1e-7, 1e-2, 1e-8)}
     monkeypatch.setitem(STUDIES, "finetuning", lambda _: grid)
-    results = bj.ablate("finetuning", run, out=tmp_path, tasks={"classify": {"train": table, "dev": table}})
+    results = bj.ablate(
+        "finetuning",
+        run,
+        out=tmp_path,
+        tasks={"classify": {"train": table, "dev": table, "keep_overlap": True}},
+    )
     assert [str(each.parent) for each in tmp_path.rglob("checkpoints")] == [results.best]
     assert "lr0.01" in results.best
-    assert bj.evaluate(results.best, table)["accuracy"] == max(each.mean for each in results.table)
+    assert bj.evaluate(results.best, table)["macro_f1"] == max(
+        each["classify_macro_f1"] for each in results.arms
+    )
 
 
 def test_the_built_in_arms_are_the_papers():

@@ -15,7 +15,7 @@ def test_class_scores_are_scikit_learns(classes, guessed):
     rng = np.random.default_rng(0)
     truth = rng.integers(min(classes, 4), size=300)
     guesses = np.where(rng.random(300) < 0.5, truth, rng.integers(classes, size=300)) % guessed
-    assert class_scores(truth, guesses, classes) == pytest.approx(
+    assert class_scores(truth, guesses, classes, 1 if classes == 2 else None) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(truth, guesses),
             "f1": metrics.f1_score(truth, guesses, average="binary" if classes == 2 else "macro"),

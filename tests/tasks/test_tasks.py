@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from sklearn.metrics import f1_score
 
 import bertjax as bj
 from bertjax.config import TaskConfig
 from bertjax.data.batching import Epochs
 from bertjax.data.units import lay_out
-from bertjax.settings import TableSettings
+from bertjax.settings import LabelSettings
 from bertjax.tasks.catalog import task_for
 from bertjax.weights import weights_of
 from tests.helpers import assert_trees_close, lively_bert, toy_sentence, toy_tokenizer
@@ -39,7 +40,7 @@ def packed_loss(bert, records):
     task = task_for(bert.task, bert.tokenizer)
     units = [
         unit
-        for each in task.encode(task.read_labelled(records, TableSettings()), True)
+        for each in task.encode(task.read_labelled(records, LabelSettings()).examples, True)
         for unit in each.units
     ]
     placement = Epochs(units, len(units), 1, 0, 10**6).placement(0)
@@ -87,6 +88,52 @@ def test_regression_matches_transformers_in_the_users_units(tmp_path):
         )
     records = [{"text": text, "value": year} for text, year in zip(texts, years, strict=True)]
     assert packed_loss(bert, records) * 40**2 == pytest.approx(theirs.loss.item(), rel=1e-4)
+
+
+def test_several_labels_for_a_text_match_transformers(tmp_path):
+    rng, bert = random.Random(0), lively_bert(TaskConfig("multilabel", 20, labels=("a", "b", "c")))
+    model, tokenizer = exported(bert, tmp_path)
+    records = [{"text": toy_sentence(rng), "labels": rng.sample("abc", n % 4)} for n in range(20)]
+    wanted = torch.tensor([[float(name in each["labels"]) for name in "abc"] for each in records])
+    theirs = model(
+        **tokenizer([each["text"] for each in records], padding=True, return_tensors="pt"), labels=wanted
+    )
+    ours = [list(each["scores"].values()) for each in bert.predict(records, all_scores=True)]
+    np.testing.assert_allclose(ours, theirs.logits.sigmoid(), atol=1e-5)
+    assert packed_loss(bert, records) == pytest.approx(theirs.loss.item(), abs=1e-5)
+    expected = {
+        f"{each}_f1": f1_score(wanted, theirs.logits > 0, average=each) for each in ("macro", "micro")
+    }
+    assert bj.evaluate(bert, records) == pytest.approx({"examples": 20} | expected)
+
+
+def test_a_regression_of_three_values_keeps_its_config_and_its_outputs(tmp_path):
+    model, tokenizer = exported(lively_bert(TaskConfig("classify", 20, labels=("a", "b", "c"))), tmp_path)
+    own = {
+        "problem_type": "regression",
+        "classifier_dropout": 0.3,
+        "sentence_transformers": {"activation_fn": "f"},
+    }
+    model.config.update(own)
+    del model.config.bertjax_task
+    model.save_pretrained(tmp_path)
+    bert = bj.load(tmp_path)
+    expected = model(**tokenizer(["bada kile"], return_tensors="pt")).logits[0]
+    np.testing.assert_allclose(bert.predict(["bada kile"])[0]["values"], expected, atol=1e-5)
+    bert.export_hf(tmp_path / "again")
+    assert own.items() <= json.loads((tmp_path / "again/config.json").read_text()).items()
+
+
+def test_classifier_dropout_alone_drops_before_the_head():
+    def varies(**rates):
+        network = lively_bert(TaskConfig("regress", 20), dropout=0, attention_dropout=0, **rates).network
+        arguments = bj.Inputs.padded(np.array([[2, 7, 3]])), {"sequence": np.array([[0]])}
+        return (
+            network(*arguments)["sequence"]
+            != network(*arguments, bj.Noise.for_step(0, 0, np.arange(1)))["sequence"]
+        )
+
+    assert varies(head_dropout=0.5) and not varies()
 
 
 def test_any_number_of_choices_matches_transformers(tmp_path):
@@ -167,7 +214,7 @@ def test_entities_match_the_transformers_pipeline(tmp_path, causal):
 def perfect_predictions(config, records):
     """What a network would say if it had learnt each target exactly."""
     task = task_for(config, toy_tokenizer())
-    examples = task.read_labelled(records, TableSettings())
+    examples = task.read_labelled(records, LabelSettings()).examples
 
     def logits(unit):
         labels = np.array(unit.labels, int)
@@ -216,7 +263,9 @@ def test_a_word_without_tokens_shifts_no_tag():
 
 def test_the_parts_of_a_given_word_are_trained_on_only_within_an_entity():
     task = task_for(TaskConfig("ner", 16, labels=TAGS[::-1]), toy_tokenizer())
-    examples = task.read_labelled([{"tokens": ["a.b", "o'bri"], "tags": ["O", "B-PER"]}], TableSettings())
+    examples = task.read_labelled(
+        [{"tokens": ["a.b", "o'bri"], "tags": ["O", "B-PER"]}], LabelSettings()
+    ).examples
     ((unit,),) = (each.units for each in task.encode(examples, training=True))
     assert list(unit.columns) == [1, 4, 5, 6]
     assert [TAGS[::-1][each] for each in unit.labels] == ["O", "B-PER", "I-PER", "I-PER"]

@@ -34,7 +34,7 @@ def test_a_short_run_gives_a_plain_bert_that_knows_the_language(fast_run, tmp_pa
 
 def test_it_resumes_to_the_same_bits_and_not_as_the_other_recipe(fast_run, corpus, tmp_path):
     folder, settings = cut_back(fast_run, tmp_path / "run", 250), FAST | {"steps": 300}
-    with pytest.raises(bj.UsageError, match="optimizer=muon, not adamw"):
+    with pytest.raises(bj.UsageError, match="recipe=fast, not paper"):
         bj.pretrain(corpus, out=folder, **settings | {"recipe": "paper"})
     assert_trees_close(weights(bj.pretrain(corpus, out=folder, **settings)), weights(fast_run), 0)
 

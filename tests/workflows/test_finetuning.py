@@ -1,6 +1,8 @@
+import itertools
 import json
 import random
 import shutil
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,17 +16,21 @@ import bertjax as bj
 from bertjax.cli import main
 from bertjax.config import TaskConfig
 from bertjax.inference import Predictor
+from bertjax.settings import FinetuneSettings
 from bertjax.training import checkpoint
 from bertjax.training.metrics import read_records
 from bertjax.weights import weights_of
+from bertjax.workflows.examples import read_examples, task_from_settings
 from tests.helpers import (
     TINY_HUB_MODEL,
+    WORDS,
     assert_trees_close,
     command,
     files_of,
     finish,
     flags,
     lively_bert,
+    lively_network,
     saved_steps,
     toy_sentence,
 )
@@ -33,11 +39,10 @@ QUICK = {"task": "classify", "epochs": 3, "batch_size": 16, "lr": 0.01, "precisi
 
 
 def reviews(count, seed=0):
+    """Those of different seeds share no text."""
     rng = random.Random(seed)
-    return [
-        {"text": f"{toy_sentence(rng, 1, 5)} {'yz'[n % 2]}", "label": ("Yes, good", "bad")[n % 2]}
-        for n in range(count)
-    ]
+    texts = (f"{toy_sentence(rng, 1, 4)} {WORDS[seed]} {'yz'[n % 2]}" for n in range(count))
+    return [{"text": text, "label": ("Yes, good", "bad")[n % 2]} for n, text in enumerate(texts)]
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +116,7 @@ def test_an_interrupted_run_ends_the_same_and_keeps_its_best_epoch(start, tuned,
         if accuracy is KeyboardInterrupt:
             raise accuracy
         seen.append({name: np.array(each) for name, each in weights.items()})
-        return {"accuracy": accuracy}
+        return {"macro_f1": accuracy}
 
     def run():
         return bj.finetune(start, train=reviews(160), dev=reviews(40, 1), out=tmp_path, save_every=7, **QUICK)
@@ -125,7 +130,7 @@ def test_an_interrupted_run_ends_the_same_and_keeps_its_best_epoch(start, tuned,
     assert saved_steps(tmp_path) == [20, 30]
     for bert in resumed, run(), bj.load(tmp_path):
         assert_trees_close(weights_of(bert.network), seen[1], 0)
-    assert (resumed.summary["best_epoch"], resumed.summary["accuracy"]) == (2, 0.9)
+    assert (resumed.summary["best_epoch"], resumed.summary["macro_f1"]) == (2, 0.9)
 
 
 def test_training_gives_pytorchs_weights_also_for_tokens_that_never_occur(tmp_path, monkeypatch):
@@ -133,8 +138,11 @@ def test_training_gives_pytorchs_weights_also_for_tokens_that_never_occur(tmp_pa
     bert.export_hf(tmp_path / "start")
     records = reviews(12)
     settings = QUICK | {"epochs": 5, "warmup_steps": 1, "batch_size": 12, "dropout": 0, "weight_decay": 2.0}
-    monkeypatch.setattr(Predictor, "score", lambda *_: {"accuracy": 1.0})  # So that the last epoch is kept.
-    tuned = bj.finetune(bert, train=records, dev=records[:1], out=tmp_path / "run", **settings)
+    rising = itertools.count()  # So that the last epoch is kept.
+    monkeypatch.setattr(Predictor, "score", lambda *_: {"macro_f1": next(rising)})
+    tuned = bj.finetune(
+        bert, train=records, dev=[records[0] | {"text": "q"}], out=tmp_path / "run", **settings
+    )
 
     model = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "start").eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "start")
@@ -188,6 +196,17 @@ def test_a_bilstm_on_frozen_left_to_right_features_learns_what_follows_a_word(tm
         ({"max_len": 65}, "more than the model's 64 positions"),
         ({"features": [-3]}, "no layer -3"),
         ({"epoch": 1}, "Did you mean epochs"),
+        ({"stride": 8}, "--stride would do nothing"),
+        ({"metric": "pearson"}, "metric must be one of macro_f1, accuracy"),
+        (
+            {"dev": [each | {"text": each["text"].title()} for each in reviews(8)]},
+            "8 of the 8 training examples",
+        ),
+        (
+            {"task": "squad", "train": [{"question": "bada kile " * 30, "context": "น้ำ ขึ้น", "answer": "น้ำ"}]},
+            "100% of the tokens in the training data are unknown",
+        ),
+        ({"train": [{"text": "\x1b$Bbada\x1b(B", "label": n} for n in (0, 1)]}, "control characters"),
     ],
 )
 def test_a_mistake_is_reported_before_anything_is_written(start, tmp_path, changes, message):
@@ -233,7 +252,7 @@ def test_an_own_task_trains_through_its_forward_and_sees_true_token_ids(tmp_path
 
     bj.register_task("classify:peeking", Peeking)
     train = [{"text": "z " * n + "y", "label": n % 2} for n in range(1, 9)]
-    bj.finetune(start, task="classify:peeking", train=train, dev=train, out=tmp_path, epochs=1)
+    bj.finetune(start, task="classify:peeking", train=train, out=tmp_path, epochs=1)
     assert read_records(tmp_path)[0]["train_loss"] == pytest.approx(101)
 
     for loss, message in (
@@ -242,15 +261,103 @@ def test_an_own_task_trains_through_its_forward_and_sees_true_token_ids(tmp_path
     ):
         Peeking.loss = lambda self, logits, *_, loss=loss: loss(logits)
         with pytest.raises(bj.UsageError, match=message):
-            bj.finetune(start, task="classify:peeking", train=train, dev=train, out=tmp_path, epochs=1)
+            bj.finetune(start, task="classify:peeking", train=train, out=tmp_path, epochs=1)
 
 
-def test_a_folder_with_several_splits_is_not_trained_on(tmp_path):
-    (tmp_path / "data").mkdir()
-    for name in "train.csv", "Dev_matched.csv":
-        pd.DataFrame(reviews(20)).to_csv(tmp_path / "data" / name)
+def test_a_folder_with_several_splits_is_refused_in_python_and_on_the_command_line(tuned, tmp_path, capsys):
+    (data := tmp_path / "data").mkdir()
+    for name in "train.csv", "Dev_matched.csv", "test.csv":
+        pd.DataFrame(reviews(20)).to_csv(data / name)
     with pytest.raises(bj.UsageError, match=r"several splits: .*Dev_matched.csv, .*train.csv"):
-        bj.finetune(lively_bert(), train=tmp_path / "data", out=tmp_path / "run", **QUICK)
+        bj.finetune(tuned[0], train=data, out=tmp_path / "run", **QUICK)
+    training = "finetune", tuned[0], "--task", "classify", "--out", tmp_path / "run", "--train"
+    for words in (*training, data), (*training, *data.iterdir()), ("evaluate", tuned[0], data):
+        with pytest.raises(SystemExit):
+            main(list(map(str, words)))
+        assert "several splits" in capsys.readouterr().err
+    assert bj.evaluate(tuned[0], [data / "Dev_matched.csv", data / "test.csv"])["examples"] == 40
+
+
+def test_no_dev_examples_tokens_are_trained_on_however_they_are_spelt(start, messages):
+    def split(train, dev, **settings):
+        bert, chosen = bj.load(start), FinetuneSettings(**settings)
+        found = read_examples(
+            task_from_settings("classify", bert.tokenizer, bert.config, chosen), train, dev, chosen
+        )
+        return [[" ".join(each.texts[0].lower().split()) for each in part] for part in found[1:3]]
+
+    train = list({each["text"]: each for each in reviews(100)}.values())
+    shouted = [each | {"text": each["text"].upper().replace(" ", "  ")} for each in train]
+    assert split(train, shouted[:10])[0] == [each["text"] for each in train[10:]]
+    assert f"Left out 10 of the {len(train)} training examples" in messages()
+    assert len(split(train, shouted[:10], keep_overlap=True)[0]) == len(train)
+    training, held = split(train + shouted, None)
+    assert held and not set(training) & set(held)
+
+
+def test_a_model_that_always_says_the_common_class_scores_badly(start, tmp_path):
+    records = [each | {"label": "ok" if n % 20 else "fraud"} for n, each in enumerate(reviews(40))]
+    tuned = bj.finetune(start, task="classify", train=records, out=tmp_path, epochs=1)
+    tuned.network.heads["sequence"].dense.bias[...] += jnp.array([-99, 99])
+    for bert in tuned, replace(tuned, task=TaskConfig("classify", 32, labels=("fraud", "ok"))):
+        scores = bj.evaluate(bert, records)
+        assert list(scores)[1] == "macro_f1" and scores["macro_f1"] < 0.5
+        assert (scores["accuracy"], scores["f1"]) == (0.95, 0)
+
+
+@pytest.mark.parametrize("task", ["regress", "classify"])
+def test_a_starting_model_that_no_epoch_beats_is_kept(tmp_path, task):
+    scorer, texts = lively_bert(TaskConfig("regress", 64)), [each["text"] for each in reviews(32, 1)]
+    middle = np.median([each["value"] for each in scorer.predict(texts)])
+    scorer.network.heads["sequence"].dense.bias[...] -= middle
+    values = np.array([each["value"] for each in scorer.predict(texts)])
+    dev = [{"text": text, "label": int(value > 0)} for text, value in zip(texts, values, strict=True)]
+    misleading = [{"text": each["text"] + " .", "label": 1 - each["label"]} for each in dev]
+    for _ in range(2):
+        tuned = bj.finetune(scorer, train=misleading, dev=dev, out=tmp_path, **QUICK | {"task": task})
+        assert tuned.summary["best_epoch"] == 0
+    for bert in tuned, bj.load(tmp_path):
+        if task == "regress":
+            np.testing.assert_allclose([each["value"] for each in bert.predict(texts)], values, atol=1e-5)
+        else:
+            chances = [each["scores"]["1"] for each in bert.predict(texts, all_scores=True)]
+            np.testing.assert_allclose(chances, torch.tensor(values).sigmoid(), atol=1e-5)
+
+
+def test_a_later_table_is_read_by_the_columns_that_training_read(start, tmp_path):
+    records = [{"review": each["text"], "label": each["label"]} for each in reviews(20)]
+    bj.finetune(start, task="classify", train=records, out=tmp_path, epochs=1)
+    bert = bj.load(tmp_path)
+    assert bert.predict([{"text": "kida y", "review": "moni z"}]) == bert.predict(["moni z"])
+
+
+def test_a_run_reloads_with_the_closure_that_it_trained_with(tmp_path):
+    def sloped(slope):
+        def leaky(x):
+            return jnp.maximum(x, slope * x)
+
+        bert = lively_bert()
+        return replace(bert, network=lively_network(bert.config, [], activation=leaky))
+
+    models = {slope: sloped(slope) for slope in (0.1, 0.9)}
+    tuned = {
+        n: bj.finetune(each, train=reviews(20), out=tmp_path / str(n), **QUICK) for n, each in models.items()
+    }
+    for slope, bert in tuned.items():
+        again = bj.load(tmp_path / str(slope))
+        assert again.network.encoder.activation is models[slope].network.encoder.activation
+        assert again.predict(["kida y"]) == bert.predict(["kida y"])
+
+
+def test_labels_of_which_a_text_has_several_are_learnt(start, tmp_path):
+    rng = random.Random(0)
+    sets = [rng.sample("xyz", rng.randint(0, 3)) for _ in range(400)]
+    records = [
+        {"text": " ".join([toy_sentence(rng, 2, 2), *each]), "labels": ",".join(each)} for each in sets
+    ]
+    tuned = bj.finetune(start, train=records, out=tmp_path, **QUICK | {"task": "multilabel", "epochs": 25})
+    assert tuned.summary["macro_f1"] > 0.9
+    assert [each["labels"] for each in tuned.predict(["bada kile z x", "bada kile"])] == [["x", "z"], []]
 
 
 def test_a_note_that_cannot_be_read_for_a_moment_does_not_cost_the_best_checkpoint(tmp_path, monkeypatch):

@@ -55,10 +55,10 @@ def hidden_states(folder, texts):
     ]
 
 
-def test_a_hub_embedder_gives_the_vectors_that_it_gives_in_transformers(hub):
+def test_a_hub_embedders_plain_vectors_are_those_of_transformers(hub):
     folder = hub("sentence-transformers/all-MiniLM-L6-v2")
     expected = [each[-1].mean(0) for each in hidden_states(folder, TEXTS)]
-    np.testing.assert_allclose(bj.load(folder).embed(TEXTS), expected, atol=1e-5)
+    np.testing.assert_allclose(bj.load(folder).embed(TEXTS, plain=True), expected, atol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +126,18 @@ def test_embedding_overwrites_nothing_and_leaves_nothing_half_written(model, tmp
         (TaskConfig("regress", 32, pair=False), [("bada", "kida")], "the model reads one text"),
         (TaskConfig("regress", 32), [("bada", "kida"), "moni"], "row 2: the text is missing"),
         (TaskConfig("regress", 32), ["moni", ("bada", "kida")], "row 1: the text is missing"),
+        (TaskConfig("regress", 32), ["moni", None], "row 2: the text is missing"),
+        (TaskConfig("regress", 32), pandas.DataFrame({"text": ["a", np.nan]}), "row 2: the text is missing"),
+        (
+            TaskConfig("regress", 32, text_columns=("summary",)),
+            [{"Summary text": "a", "comment": "b"}],
+            "no column summary, which the model was trained on. Its columns are 'Summary text', 'comment'",
+        ),
+        (
+            TaskConfig("regress", 32, seen_columns=("comment", "text")),
+            [{"id": 1, "comment": "b"}],
+            "no column text, which the model was trained on",
+        ),
     ],
 )
 def test_input_that_does_not_suit_the_model_is_refused(task, data, message):
@@ -143,11 +155,17 @@ def test_untrained_positions_are_used_only_if_asked_for(run, tmp_path, messages)
     assert messages().count(f"learnt only {length} positions") == 1
 
 
-def test_an_empty_row_of_a_table_changes_no_prediction_and_is_named(tmp_path, messages):
+def test_each_row_of_a_table_gets_a_prediction_as_pandas_counts_them(tmp_path):
     bert = lively_bert(TaskConfig("classify", 20, labels=("a", "b"), pair=False))
-    (tmp_path / "a.csv").write_text("id,text\n1,x y\n,\n3,z\n\n")
-    assert bert.predict(tmp_path / "a.csv") == bert.predict(["x y", "z"])
-    assert messages().count("a.csv, row 3 is empty") == 1
+    (tmp_path / "a.csv").write_text("id,text\n,\n1,x y\n,\n\n3,z\n\n")
+    texts = pandas.read_csv(tmp_path / "a.csv")["text"].fillna("")
+    assert len(texts) == 4 and bert.predict(tmp_path / "a.csv") == bert.predict(texts)
+
+
+@pytest.mark.parametrize("setting", [{"abstain": True}, {"all_scores": True}, {"label_column": "y"}])
+def test_a_setting_that_would_do_nothing_is_refused(setting):
+    with pytest.raises(bj.UsageError, match="would do nothing"):
+        lively_bert(TaskConfig("regress", 32)).predict(["bada"], **setting)
 
 
 @pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])

@@ -140,3 +140,32 @@ def test_a_messy_folder_gives_its_text_and_counts_the_rest(run, tmp_path, messag
     assert corpus.summary["skipped_files"] == 5 and "2 .html" in messages()
     with pytest.raises(bj.UsageError, match="--init"):
         bj.prepare(run, out=tmp_path / "model")
+
+
+def test_the_summary_says_how_much_each_reader_left_out(tmp_path, messages):
+    markers = [f"*** {each} OF THE PROJECT GUTENBERG EBOOK X ***" for each in ("START", "END")]
+    dropped = ["My notes.", *markers, "My own essay."]
+    (tmp_path / "a.txt").write_text("\n".join([*dropped[:2], "A book. It ends.", *dropped[2:]]))
+    summary = bj.prepare(tmp_path / "a.txt", out=tmp_path / "out").summary
+    count = len("".join(dropped).replace(" ", ""))
+    assert summary["left_out_characters"] == {"gutenberg": count} and f"{count} characters" in messages()
+
+
+def test_text_that_the_tokenizer_would_mostly_lose_is_refused(run, toy_file, tmp_path):
+    (tmp_path / "jis.txt").write_bytes(
+        ("今日は雨が降っています。" * 30 + "\nひどい話だった。").encode("iso2022_jp")
+    )
+    with pytest.raises(bj.UsageError, match=r"jis\.txt is words with control characters.*--encoding"):
+        bj.prepare([toy_file, tmp_path / "jis.txt"], out=tmp_path / "out")
+    assert bj.prepare(tmp_path / "jis.txt", encoding="iso2022_jp", out=tmp_path / "out").summary["tokens"]
+    # Only a third of the tokens are unknown, but each stands for a phrase.
+    with pytest.raises(bj.UsageError, match="of the characters in the text are unknown"):
+        bj.prepare(["bada น้ำในแม่น้ำเจ้าพระยาขึ้นสูงมาก kile", "moni"], tokenizer=run, out=tmp_path / "thai")
+
+
+def test_a_table_and_wrapped_records_give_their_texts(tmp_path):
+    (tmp_path / "a.txt").write_text("id,text\n1,good\n2,bad\n")
+    (tmp_path / "a.json").write_text('{"message": "ok", "hits": [{"text": "good"}, {"text": "bad"}]}')
+    for name in "a.txt", "a.json":
+        corpus = bj.prepare(tmp_path / name, valid=["Other text."], out=tmp_path / name[2:])
+        assert texts(corpus) == ["good", "bad"]
