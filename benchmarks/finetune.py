@@ -132,7 +132,7 @@ def turn(contender, precision, job, model, lr, folder):
             return timed([__file__, "--peer", job, model, lr, precision, folder, out], scratch)
         tune = ["--train", folder / "train.jsonl", "--dev", folder / "dev.jsonl", "--epochs", 1, "--lr", lr]
         command = (
-            ["embed", model, folder / "texts.txt"]
+            ["embed", model, folder / "texts.txt", "--plain"]
             if job == "embed"
             else ["finetune", model, "--task", "classify", *tune]
         )

@@ -41,7 +41,14 @@ def ours(job, folder, new):
         "embed": lambda: bert.embed(texts),
         "evaluate": lambda: bj.evaluate(bert, table),
         "finetune": lambda: bj.finetune(
-            bert, task="classify", train=folder / "step.csv", dev=table, epochs=1, out=new(), **EXACT
+            bert,
+            task="classify",
+            train=folder / "step.csv",
+            dev=table,
+            epochs=1,
+            keep_overlap=True,
+            out=new(),
+            **EXACT,
         ),
         "pretrain": lambda: bj.pretrain(
             folder / "corpus", init=bert, steps=1, eval_rows=1, out=new(), **EXACT
@@ -52,7 +59,18 @@ def ours(job, folder, new):
 def command(job, folder, out):
     model, texts, table = folder / "classifier", folder / "texts.txt", folder / "table.csv"
     exact = "--precision", "float32"
-    tune = "--task", "classify", "--train", folder / "step.csv", "--dev", table, "--epochs", 1, *exact
+    tune = (
+        "--task",
+        "classify",
+        "--train",
+        folder / "step.csv",
+        "--dev",
+        table,
+        "--epochs",
+        1,
+        "--keep-overlap",
+        *exact,
+    )
     more = "--init", folder / "pretrained", "--steps", 1, "--eval-rows", 1, *exact
     return {
         "export": ("export", model, "--out", out),
@@ -185,7 +203,7 @@ def main():
         bert.export_hf(folder / "pretrained")
         bj.prepare("demo:", tokenizer=bert.tokenizer, out=folder / "corpus")
         data = dict.fromkeys(["train", "dev"], folder / "step.csv")
-        bj.finetune(bert, task="classify", epochs=1, out=folder / "run", **data).export_hf(
+        bj.finetune(bert, task="classify", epochs=1, keep_overlap=True, out=folder / "run", **data).export_hf(
             folder / "classifier"
         )
         seconds = statistics.median(timed(folder, "-m", "bertjax", "--help")[0] for _ in range(5))

@@ -84,3 +84,12 @@ def test_sigterm_leaves_nothing_half_written(run, tmp_path):
         process.terminate()
         assert process.wait() == 143
     assert [each.name for each in tmp_path.iterdir()] == ["texts.txt"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="this system has no device that is always full")
+def test_output_to_a_full_disk_gives_one_message():
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    with open("/dev/full", "w") as full:
+        words = [sys.executable, "-m", "bertjax", "plan", "--accelerator", "h100"]
+        result = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True, env=buffered)
+    assert result.returncode == 2 and len(result.stderr.splitlines()) == 1 and "Make room" in result.stderr

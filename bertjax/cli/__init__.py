@@ -22,6 +22,11 @@ def _leave_soon(status: int) -> None:
         timer.start()
 
 
+def _drop_output() -> None:
+    """Or Python would try again to write it as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if list(arguments) == ["--version"]:
@@ -37,13 +42,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
             args=arguments,
             config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
         )
+        sys.stdout.flush()
     except BrokenPipeError:  # As when `head` has read enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         sys.exit(141)
     except (UsageError, OSError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         advice = ". Make room for --out and in TMPDIR, then run the same command again." * full
         print(f"error: {error}{advice}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_output()
         _leave_soon(2)
         sys.exit(2)
     except KeyboardInterrupt:

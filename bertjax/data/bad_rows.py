@@ -15,12 +15,15 @@ class BadRows:
     def __init__(self, skip: bool = False) -> None:
         self._skip, self._count = skip, 0
         self._listed: list[str] = []
+        self._reason = ""
 
     def add(self, message: str) -> None:
         """`message` starts with the row's place."""
         self._count += 1
         if len(self._listed) < _MOST_LISTED:
-            self._listed.append(message)
+            place, _, reason = message.partition(": ")
+            self._listed.append(f"{place}: the same." if self._listed and reason == self._reason else message)
+            self._reason = reason
 
     def sifted(self, examples: Iterable[Example], use: Callable[[Example], Result]) -> list[Result]:
         """What `use` gives for each example. One for which it raises a UsageError is a bad row."""

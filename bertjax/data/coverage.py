@@ -18,7 +18,10 @@ _RUN = re.compile(f"[!-~{_DROPPED}]+")
 
 
 def visible_length(text: str) -> int:
-    return len(text) - text.count(" ") - text.count("\n") - text.count("\t")
+    """Without spaces, tabs and line breaks."""
+    return len(text) - int(
+        np.count_nonzero(np.frombuffer(text.encode(errors="replace"), np.uint8) <= ord(" "))
+    )
 
 
 def garbled_length(text: str) -> int:
@@ -67,5 +70,5 @@ def unknown_in(texts: Sequence[str], tokenizer: Tokenizer) -> Unknown:
 
 def require_readable(name: str, texts: Sequence[str], tokenizer: Tokenizer) -> None:
     sample = sample_of(texts)
-    require_not_garbled(name, sum(map(garbled_length, sample)), sum(map(visible_length, sample)))
+    require_not_garbled(name, sum(map(garbled_length, sample)), sum(map(len, sample)))
     unknown_in(sample, tokenizer).require_little(name)

@@ -11,6 +11,7 @@ from bertjax.errors import require
 from bertjax.tokenizer import Tokenizer
 
 DEV_SHARE, MAX_DEV_EXAMPLES = 0.1, 5000
+_FEWEST_TO_SPARE_ONE = 3
 _AT_ONCE = 10_000
 
 
@@ -38,8 +39,8 @@ def hold_out(
 ) -> tuple[list[Example], list[Example]]:
     """Training and dev examples, by a hash of their subjects, so that no subject is on both sides.
 
-    Each label that an example `needs` to have been learnt stays in the training part. Without a tokenizer,
-    subjects are the same only if they are spelt the same.
+    Each label that an example `needs` to have been learnt stays in the training part, and a rare one gets
+    a dev example too. Without a tokenizer that is left to chance, and subjects are compared as spelt.
     """
     if tokenizer:
         keys = token_keys(subjects, tokenizer)
@@ -52,13 +53,24 @@ def hold_out(
     left = Counter(label for each in labels.values() for label in each)
     held: set[str] = set()
     room = min(math.ceil(DEV_SHARE * len(examples)), MAX_DEV_EXAMPLES)
-    for name in sorted(groups, key=lambda each: hashlib.sha256(each.encode()).digest()):
-        if room <= 0:
-            break
-        if 2 * len(groups[name]) <= len(examples) and all(left[label] > 1 for label in labels[name]):
+
+    def hold(name: str) -> bool:
+        possible = 2 * len(groups[name]) <= len(examples) and all(left[label] > 1 for label in labels[name])
+        if possible:
             held.add(name)
-            room -= len(groups[name])
             left.subtract(labels[name])
+        return possible
+
+    shuffled = sorted(groups, key=lambda each: hashlib.sha256(each.encode()).digest())
+    for name in shuffled:
+        if room > 0 and hold(name):
+            room -= len(groups[name])
+    # Or a model that never says a rare label would score perfectly.
+    unscored = {label for label, count in left.items() if count >= _FEWEST_TO_SPARE_ONE and tokenizer}
+    unscored.difference_update(*(labels[name] for name in held))
+    for name in shuffled:
+        if unscored & labels[name] and hold(name):
+            unscored -= labels[name]
     require(held, f"the {len(examples)} training examples are too few to hold some out. Give --dev.")
     pairs = list(zip(examples, subjects, strict=True))
     training = [example for example, subject in pairs if subject not in held]

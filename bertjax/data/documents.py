@@ -142,17 +142,30 @@ def _text(lines: Iterator[str], kind: str, unit: str | None, tally: Tally) -> Pa
 
 
 def _without_markup(lines: Iterator[str], kind: str, tally: Tally) -> Passages:
-    left_out = 0
+    taken, given = _Length(), _Length()
+    for passage in MARKUPS[kind].read(map(taken.add, lines)):
+        yield passage and given.add(passage)
+    tally.left_out[kind] += max(taken.total() - given.total(), 0)
 
-    def counted(line: str) -> str:
-        nonlocal left_out
-        left_out += visible_length(line)
-        return line
 
-    for passage in MARKUPS[kind].read(map(counted, lines)):
-        left_out -= visible_length(passage) if passage else 0
-        yield passage
-    tally.left_out[kind] += max(left_out, 0)
+class _Length:
+    """Of many texts, which are counted together because that is several times as quick."""
+
+    def __init__(self) -> None:
+        self._counted = self._waiting_size = 0
+        self._waiting: list[str] = []
+
+    def add(self, text: str) -> str:
+        self._waiting.append(text)
+        self._waiting_size += 1 + len(text)
+        if self._waiting_size > PASSAGE_CHARACTERS:
+            self.total()
+        return text
+
+    def total(self) -> int:
+        self._counted += visible_length("".join(self._waiting))
+        self._waiting, self._waiting_size = [], 0
+        return self._counted
 
 
 def _markup_of(sample: list[str]) -> str:

@@ -1,3 +1,4 @@
+import random
 from array import array
 
 import numpy as np
@@ -12,6 +13,7 @@ from bertjax.data.examples import Example
 from bertjax.data.labels import class_names
 from bertjax.data.units import Unit, collect, lay_out
 from bertjax.data.windows import windows
+from tests.helpers import toy_sentence, toy_tokenizer
 
 quick = settings(max_examples=60, derandomize=True, deadline=None)
 some_lengths = st.lists(st.integers(2, 70), min_size=1, max_size=80)
@@ -113,3 +115,11 @@ def test_a_held_out_tenth_shares_no_text_with_training_and_takes_no_last_example
 )
 def test_labels_have_a_fixed_order_with_the_positive_last(ordered):
     assert class_names(ordered) == class_names([*ordered[::-1] * 2, ordered[0].upper()]) == ordered
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_rare_label_is_on_both_sides_of_the_split(seed):
+    rng = random.Random(seed)
+    examples = [Example("", (toy_sentence(rng, 6, 6),), n < 3) for n in range(60)]
+    parts = hold_out(examples, [each.texts[0] for each in examples], lambda e: [e.label], toy_tokenizer())
+    assert [{each.label for each in part} for part in parts] == [{False, True}] * 2
