@@ -28,16 +28,16 @@ from pathlib import Path
 import psutil
 import transformers
 
-from bertjax.data.documents import read_passages
-from bertjax.data.sources import find_sources
-from bertjax.settings import PrepareSettings
+from bertjax.config.settings import PrepareSettings
+from bertjax.data.sources.finding import find_sources
+from bertjax.data.text.documents import Tally, read_passages
 
 MODEL = "google-bert/bert-base-uncased"
 
 
 def articles_in(folder):
     sources = find_sources([folder], "utf-8").sources
-    passages = (each for source in sources for each in read_passages(source, PrepareSettings(), Counter()))
+    passages = (each for source in sources for each in read_passages(source, PrepareSettings(), Tally()))
     return [list(group) for is_text, group in itertools.groupby(passages, bool) if is_text]
 
 

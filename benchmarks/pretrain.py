@@ -24,13 +24,14 @@ from pathlib import Path
 
 import numpy as np
 
+from bertjax.model.sizing import training_flops
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs from a bare checkout.
 
 import bertjax as bj
-from bertjax import cost
-from bertjax.data.corpus import Split
-from bertjax.data.demo import demo_text
-from bertjax.data.vocabulary import train_tokenizer
+from bertjax.data.corpus.prepared import Split
+from bertjax.data.sources.demo import demo_text
+from bertjax.tokenization.vocabulary import train_tokenizer
 
 VOCAB_SIZE = 30_522
 WARM_UP_STEPS = 2
@@ -79,28 +80,33 @@ def timed(steps, seconds):
 
 
 def run_bertjax(job):
-    from bertjax import runtime
+    from bertjax.system import runtime
 
     runtime.set_up()
     import jax
 
-    from bertjax.model.heads import random_weights
-    from bertjax.presets import Phase
-    from bertjax.settings import RunSettings
-    from bertjax.tasks.pretraining import Pretraining
+    from bertjax.config.recipes import Phase
+    from bertjax.config.settings import RunSettings
+    from bertjax.model.network import abstract_network, random_weights
+    from bertjax.objectives.catalog import work_of
+    from bertjax.objectives.job import Pretraining
+    from bertjax.training.shared_work import SharedWork
     from bertjax.workflows.devices import arrange, trainer_for
-    from bertjax.workflows.planning import work_of
 
     rows = load_rows(job)
     model = bj.model_config(job["size"], vocab_size=VOCAB_SIZE, attention_dropout=job["attention_dropout"])
-    way = arrange(work_of(model, Phase(range(1), rows.config, job["batch"])), RunSettings())
-    print(f"bertjax, {job['size']}: {way}", file=sys.stderr)
-    trainer = trainer_for(way, Pretraining(rows, job["batch"]), ("mlm", "nsp"))
+    execution = arrange(
+        work_of(model, Phase(range(1), rows.config, job["batch"])), RunSettings(), shared := SharedWork()
+    )
+    print(f"bertjax, {job['size']}: {execution}", file=sys.stderr)
+    trainer = trainer_for(
+        execution, Pretraining(rows, job["batch"]), abstract_network(model, ["mlm", "nsp"]), shared, None
+    )
     network, optimizer = trainer.program.network, bj.make_optimizer(bj.OptimizerConfig())
     steps = trainer.steps(trainer.start(random_weights(network, 0), optimizer), optimizer, 0, range(10**6))
     return {
         "rate": timed((each.scalars["tokens"] for each in steps), job["seconds"]),
-        "flops": way.work.row_flops,
+        "flops": execution.work.row_flops,
         "peak": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         "precision": np.dtype(network.encoder.dtype).name,
     }
@@ -161,7 +167,7 @@ def run_transformers(job):
     predicted = job["seq_len"] if loss is shipped else len(batches[0][3]) / job["batch"]
     return {
         "rate": timed(steps(), job["seconds"]),
-        "flops": cost.training_flops(shape, job["seq_len"], predicted, job["seq_len"]),
+        "flops": training_flops(shape, job["seq_len"], predicted, job["seq_len"]),
         "peak": torch.cuda.max_memory_allocated() if device == "cuda" else None,
         "precision": job["precision"],
     }
@@ -169,7 +175,7 @@ def run_transformers(job):
 
 def run_matmul(job):
     """The best rate of one large product, over a few shapes and precisions."""
-    from bertjax import runtime
+    from bertjax.system import runtime
 
     runtime.set_up()
     import jax

@@ -9,9 +9,9 @@ import tempfile
 from dataclasses import replace
 
 import bertjax as bj
-from bertjax.config import HeadStart
+from bertjax.config.defaults import RECIPES
+from bertjax.config.schema import HeadStart
 from bertjax.messages import log
-from bertjax.presets import RECIPES
 
 FAST = RECIPES["fast"]
 CHANGES = {  # The recipe, and settings.

@@ -27,7 +27,7 @@ import torch.nn.functional as F
 import transformers
 
 import bertjax as bj
-from bertjax import cost
+from bertjax.model.sizing import pretraining_parameters
 
 LENGTH, SCORED_ROWS, LOOKS = 128, 1024, 6
 PEER = "ModernBERT, along one run"
@@ -75,7 +75,7 @@ def modern_bert(corpus, size):
     )
     torch.manual_seed(0)
     model = transformers.ModernBertForMaskedLM(config).to(DEVICE)
-    assert abs(model.num_parameters() / cost.pretraining_parameters(shape) - 1) < 0.02
+    assert abs(model.num_parameters() / pretraining_parameters(shape) - 1) < 0.02
     return model
 
 

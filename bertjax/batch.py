@@ -1,30 +1,40 @@
 """The one form in which text reaches a model: packed rows, and targets gathered along them."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int, Real
+
+if TYPE_CHECKING:  # It would import JAX, for which `prepare` does not wait.
+    from jaxtyping import ArrayLike, Float, Int, Real
 
 
 class Inputs(NamedTuple):
-    """Rows of one or more sequences each. Attention and positions stop at a sequence's borders."""
+    """Rows of one or more sequences each. Attention and positions stop at a sequence's borders.
+
+    Each array is [rows, length]. `token_ids` are the tokens, `type_ids` their segments, and `positions` count
+    from 0 in each sequence. `sequence_ids` count from 1 in each row, and are 0 for padding.
+    """
 
     token_ids: Int[ArrayLike, "rows length"]
     type_ids: Int[ArrayLike, "rows length"]
     positions: Int[ArrayLike, "rows length"]
     sequence_ids: Int[ArrayLike, "rows length"]
-    """Counts from 1 in each row. Padding is sequence 0."""
 
     @classmethod
     def padded(cls, token_ids: ArrayLike, type_ids: ArrayLike = 0, mask: ArrayLike = 1) -> "Inputs":
         """One sequence a row, as transformers' `input_ids`, `token_type_ids` and `attention_mask`."""
-        columns = np.arange(np.shape(token_ids)[1])
+        positions = np.arange(np.shape(token_ids)[1])
         zeros = np.zeros(np.shape(token_ids), np.int32)
-        return cls(token_ids, type_ids + zeros, columns + zeros, mask + zeros)
+        return cls(token_ids, type_ids + zeros, positions + zeros, mask + zeros)
 
 
 class Targets(NamedTuple):
-    """What a head should say at some columns of each row. Unused slots have weight 0."""
+    """What a head should say at some positions of each row. Unused slots have weight 0.
+
+    `positions` and `weights` are [rows, slots]. `labels` are too, or [rows, slots, ...] if each is an array.
+    """
 
     positions: Int[ArrayLike, "rows slots"]
     labels: Real[ArrayLike, "rows slots ..."]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,30 +10,53 @@ from typing import Any
 import jax
 import numpy as np
 
-from bertjax import hf, runs, runtime
-from bertjax.config import ModelConfig, RowConfig, TaskConfig
-from bertjax.embedder import Embedder, read_embedder, write_embedder
+from bertjax.batch import Inputs
+from bertjax.config.documentation import documented
+from bertjax.config.keywords import Stated, method_takes
+from bertjax.config.schema import ModelConfig, RowConfig, TaskConfig
+from bertjax.config.settings import EmbedSettings, InferenceSettings, PredictSettings
 from bertjax.errors import UsageError, require
-from bertjax.files import PathLike, as_path
 from bertjax.inference import Filler, Predictor
 from bertjax.messages import log
-from bertjax.model.heads import Network
-from bertjax.settings import EmbedSettings, InferenceSettings, PredictSettings
+from bertjax.model.embedder import Embedder
+from bertjax.model.network import Network
+from bertjax.storage import runs
+from bertjax.storage.sentence_transformers import read_embedder, write_embedder
+from bertjax.storage.transformers import reading, writing
+from bertjax.system import runtime
+from bertjax.system.files import PathLike, as_path
 from bertjax.tasks.base import Prediction, TextTask
 from bertjax.tasks.catalog import require_used, task_for
 from bertjax.tasks.embedding import Embedding
-from bertjax.tokenizer import Tokenizer
-from bertjax.weights import weights_of, with_weights
+from bertjax.tokenization.tokenizer import Tokenizer
+from bertjax.weights import weights_of
 
 Guess = dict[str, Any]
 _PLAIN = Embedder()
 _FILE_NAME = re.compile(r"\.\w+$|\*|^\w+://|^tfds:|^~/")
 
 
+@dataclass(frozen=True)
+class PredictCall(PredictSettings):
+    data: Any
+    """A list of texts, pairs or dicts, a data frame, a Hugging Face dataset or a file."""
+
+
+@dataclass(frozen=True)
+class EmbedCall(EmbedSettings):
+    data: Any
+    """A list of texts or dicts, a data frame, a Hugging Face dataset or a file."""
+
+
+@documented
 @dataclass(repr=False, eq=False)
 class Bert:
+    """A model that is ready to use, as `load`, `pretrain` and `finetune` return it."""
+
     network: Network
+    """Its encoder and its heads."""
     tokenizer: Tokenizer
+    """The one that it was trained with."""
     task: TaskConfig | None = None
     """What it was fine-tuned to do."""
     seq_len: int = RowConfig.seq_len
@@ -49,6 +72,7 @@ class Bert:
 
     @property
     def config(self) -> ModelConfig:
+        """Its shape."""
         return self.network.encoder.config
 
     @property
@@ -59,7 +83,7 @@ class Bert:
     @property
     def parameters(self) -> int:
         """Heads included."""
-        return sum(each.size for each in weights_of(self.network).values())
+        return sum(weight.size for weight in weights_of(self.network).values())
 
     def __repr__(self) -> str:
         shape = f"{self.config.layers} layers of width {self.config.width}, {self.config.activation}"
@@ -67,8 +91,19 @@ class Bert:
             f"Bert({shape}, {self.parameters:,} parameters, heads: {', '.join(self.network.heads) or 'none'})"
         )
 
+    def inputs(self, texts: Iterable[str | Sequence[str]], max_len: int | None = None) -> Inputs:
+        """Texts, or pairs of texts, as `network.encoder` takes them: framed, one in each row, and padded.
+
+        With `max_len`, the rows have that length. Otherwise they fit the longest, up to the model's limit.
+        """
+        if max_len is not None:
+            return self.tokenizer.inputs(texts, max_len)
+        inputs = self.tokenizer.inputs(texts, self.longest)
+        length = np.count_nonzero(np.any(inputs.sequence_ids, axis=0))
+        return Inputs(*(np.ascontiguousarray(np.asarray(array)[:, :length]) for array in inputs))
+
     def fill_mask(self, text: str, top_k: int = 5) -> list[Guess] | list[list[Guess]]:
-        """The likeliest tokens for [MASK], best first, in the form of transformers' fill-mask pipeline.
+        """The `top_k` likeliest tokens for [MASK] in `text`, best first, as transformers gives them.
 
         Each has `token_str`, `token` (its id), `score` and `sequence`. Several masks give a list each.
         """
@@ -78,11 +113,12 @@ class Bert:
         tokenizer = self.tokenizer
         first, *rest = tokenizer.encode(re.split(rf"\[MASK\]|{re.escape(tokenizer.specials.mask)}", text))
         require(rest, "the text has no [MASK] in it.")
-        ids, masks = [tokenizer.special_id("cls"), *first], []
+        opening, _, closing, _ = tokenizer.frame
+        ids, masks = [*opening, *first], []
         for part in rest:
             masks.append(len(ids))
             ids += [tokenizer.special_id("mask"), *part]
-        ids.append(tokenizer.special_id("sep"))
+        ids += closing
         limit = self.config.max_positions
         require(len(ids) <= limit, f"the text has {len(ids)} tokens, and the model takes {limit}.")
         self._warn_if_untrained(len(ids))
@@ -97,7 +133,9 @@ class Bert:
                     "token_str": tokenizer.vocabulary[token],
                     "token": token,
                     "score": float(row[token]),
-                    "sequence": tokenizer.decode([*ids[1:mask], token, *ids[mask + 1 : -1]]),
+                    "sequence": tokenizer.decode(
+                        [*ids[len(opening) : mask], token, *ids[mask + 1 : -len(closing)]]
+                    ),
                 }
                 for token in tokens[np.argsort(-row[tokens])].tolist()
             ]
@@ -105,59 +143,58 @@ class Bert:
         ]
         return guesses if len(guesses) > 1 else guesses[0]
 
-    def predict(self, data: Any, **settings: Any) -> list[Prediction]:
-        """One dict for each input. `settings` are the fields of `PredictSettings`.
+    @method_takes(PredictCall)
+    def predict(self, call: PredictCall, stated: Stated) -> list[Prediction]:
+        """One dict for each input."""
+        return list(self.predictions(call.data, **stated))
 
-        `data` is a list of texts, pairs or dicts, a data frame, a Hugging Face dataset or a file.
-        """
-        return list(self.predictions(data, **settings))
-
-    def predictions(self, data: Any, **settings: Any) -> Iterator[Prediction]:
-        """The same, as they are made."""
-        chosen = PredictSettings.given(settings)
+    @method_takes(PredictCall)
+    def predictions(self, call: PredictCall, stated: Stated) -> Iterator[Prediction]:
+        """One dict for each input, as they are made."""
+        settings = PredictSettings(**stated)
         if self.task is None:
             raise UsageError(
                 "this model has not been fine-tuned, so it has nothing to predict. Use finetune first."
             )
-        require_used(self.task, chosen, "label_column")
+        require_used(self.task, settings, "label_column")
         changes = {
-            "max_len": chosen.max_len or self.task.max_len,
-            "abstains": chosen.abstain or self.task.abstains,
+            "max_len": settings.max_len or self.task.max_len,
+            "abstains": settings.abstain or self.task.abstains,
         }
-        task = replace(task_for(self.task, self.tokenizer, **changes), all_scores=chosen.all_scores)
-        return self._run(task, data, chosen)
+        task = replace(task_for(self.task, self.tokenizer, **changes), all_scores=settings.all_scores)
+        return self._run(task, call.data, settings)
 
-    def embed(self, data: Any, **settings: Any) -> np.ndarray | list[np.ndarray]:
-        """[texts, width] or, with `pooling="tokens"`, a [tokens, width] array for each text.
-
-        `data` is as for `predict`. `settings` are the fields of `EmbedSettings`.
-        """
-        task = self.embedding(EmbedSettings.given(settings))
-        vectors = [each["vectors"].copy() for each in self.embeddings(data, **settings)]
+    @method_takes(EmbedCall)
+    def embed(self, call: EmbedCall, stated: Stated) -> Any:
+        """An array of [texts, width] or, with `pooling="tokens"`, a list of [tokens, width] arrays."""
+        task = self.embedding_task(EmbedSettings(**stated))
+        vectors = [text["vectors"].copy() for text in self.embeddings(call.data, **stated)]
         empty = np.empty((0, task.width(self.config.width)), np.float32)
         return vectors if task.every_token else np.concatenate([empty, *vectors])
 
-    def embeddings(self, data: Any, **settings: Any) -> Iterator[Prediction]:
+    @method_takes(EmbedCall)
+    def embeddings(self, call: EmbedCall, stated: Stated) -> Iterator[Prediction]:
         """Each text's `vectors` as they are made, and its `tokens` if each has one."""
-        chosen = EmbedSettings.given(settings)
-        task = self.embedding(chosen)
-        self._warn_if_untrained(task.config.max_len if chosen.max_len else 0)
-        return self._run(task, data, chosen)
+        settings = EmbedSettings(**stated)
+        task = self.embedding_task(settings)
+        self._warn_if_untrained(task.config.max_len if settings.max_len else 0)
+        return self._run(task, call.data, settings)
 
-    def embedding(self, chosen: EmbedSettings) -> Embedding:
+    def embedding_task(self, settings: EmbedSettings) -> Embedding:
         """The model's own way to embed, but for what the settings state."""
-        own = _PLAIN if chosen.plain else self.embedder or _PLAIN
+        own = _PLAIN if settings.plain else self.embedder or _PLAIN
         own.require_sound()
-        layers, tokens = self.config.layer_numbers(chosen.layers), chosen.pooling == "tokens"
-        length = chosen.max_len or min(own.max_len or self.longest, self.config.max_positions)
+        layers, tokens = self.config.layer_numbers(settings.layers), settings.pooling == "tokens"
+        length = settings.max_len or min(own.max_len or self.longest, self.config.max_positions)
+        single = self.task is not None and self.task.pair is False  # Then it reads the column that it knows.
         return Embedding(
-            TaskConfig("classify", length),
+            replace(self.task, max_len=length) if self.task and single else TaskConfig("classify", length),
             self.tokenizer,
             own,
-            (chosen.pooling,) if chosen.pooling else own.poolings,
+            (settings.pooling,) if settings.pooling else own.poolings,
             layers,
-            own.normalize and not tokens if chosen.normalize is None else chosen.normalize,
-            own.prompt(chosen.prompt),
+            own.normalize and not tokens if settings.normalize is None else settings.normalize,
+            own.prompt(settings.prompt),
             projects=layers == (self.config.layers,) and not tokens,
         )
 
@@ -168,35 +205,35 @@ class Bert:
             )
 
     def _run(
-        self, task: TextTask, data: Any, chosen: PredictSettings | EmbedSettings
+        self, task: TextTask, data: Any, settings: PredictSettings | EmbedSettings
     ) -> Iterator[Prediction]:
         if isinstance(data, str) and not (os.path.exists(data) or _FILE_NAME.search(data)):
             raise UsageError(f"there is no file {data!r:.60}. In Python, give even one text in a list.")
-        return self.predictor(task, chosen).predict(task.read(data, chosen))
+        return self.predictor(task, settings).predict(task.read(data, settings))
 
-    def predictor(self, task: TextTask, chosen: InferenceSettings) -> Predictor:
+    def predictor(self, task: TextTask, settings: InferenceSettings) -> Predictor:
         """The same one each time, so that nothing is compiled twice."""
-        kind = self.network, task, chosen.precision, chosen.batch_size
+        kind = self.network, task, settings.precision, settings.batch_size
         if kind not in self._predictors:
             self._predictors[kind] = Predictor(*kind)
         return self._predictors[kind]
 
     def export_hf(self, out: PathLike) -> None:
-        """Write a new folder that transformers loads: safetensors, config and tokenizer."""
+        """Write a new folder, `out`, that transformers loads: safetensors, config and tokenizer."""
         own = self.embedder
         modules = partial(write_embedder, own, self.config.width, self.longest) if own else None
-        hf.export(self.network, self.tokenizer, self.task, self.longest, as_path(out), modules)
+        writing.export(self.network, self.tokenizer, self.task, self.longest, as_path(out), modules)
 
 
 def load(model: PathLike | Bert) -> Bert:
-    """From a run folder, a Hugging Face folder or a Hub name."""
+    """The `model` in a run folder, a Hugging Face folder or a Hub name."""
     runtime.set_up()
     if isinstance(model, Bert):
         return model
     if runs.is_run(as_path(model)):
         return Bert(*runs.load_run(as_path(model)))
-    name, folder = os.fspath(model), hf.download(model)
-    network, tokenizer, task, trained_len = hf.load(name, folder)
-    network = with_weights(network, jax.device_put(weights_of(network)))
+    name, folder = os.fspath(model), reading.download(model)
+    network, tokenizer, task, trained_len = reading.load(name, folder)
+    network = jax.device_put(network)
     seq_len = min(RowConfig.seq_len, network.encoder.config.max_positions)
     return Bert(network, tokenizer, task, seq_len, trained_len, embedder=read_embedder(name, folder))

@@ -7,17 +7,18 @@ from functools import partial
 import jax
 import numpy as np
 
-from bertjax import runtime
 from bertjax.batch import Batch, Inputs
-from bertjax.config import ModelConfig, Precision
-from bertjax.data.batching import fill_batches
-from bertjax.data.coverage import MOST_LOST, sample_of, unknown_in
-from bertjax.data.examples import Example, chunks
-from bertjax.data.units import Unit, collect, lay_out
+from bertjax.config.schema import ModelConfig, Precision
+from bertjax.data.finetuning.batching import fill_batches
+from bertjax.data.finetuning.examples import Example, chunks
+from bertjax.data.finetuning.units import Unit, collect, lay_out
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
-from bertjax.model.heads import Network, with_precision
+from bertjax.model.network import Network, with_precision
+from bertjax.rounding import next_power
+from bertjax.system import runtime
 from bertjax.tasks.base import Encoded, LabelledTask, Prediction, TextTask
+from bertjax.tokenization.coverage import MOST_LOST, sample_of, unknown_in
 from bertjax.training.loop import prefetched
 from bertjax.training.sharding import Layout
 from bertjax.weights import Weights, values_of, variables_of, with_weights
@@ -119,18 +120,20 @@ class Filler:
 
     def probabilities(self, ids: list[int], masks: list[int]) -> np.ndarray:
         """[masks, vocabulary]. Both lengths are rounded up, so that few shapes are ever compiled."""
-        length = min(max(32, 2 ** (len(ids) - 1).bit_length()), self._config.max_positions)
+        length = min(max(32, next_power(len(ids), base=2)), self._config.max_positions)
         inputs = Inputs.padded(np.resize(ids, (1, length)), mask=np.arange(length) < len(ids))
         slots = next(each for each in (1, 8, 64, length) if each >= len(masks))
-        # A left-to-right model predicts a token from the column before it.
-        columns = np.resize(masks, (1, slots)) - self._config.causal
-        return np.asarray(self._forward(values_of(self._variables), inputs, columns))[0, : len(masks)]
+        # A left-to-right model predicts a token from the position before it.
+        positions = np.resize(masks, (1, slots)) - self._config.causal
+        return np.asarray(self._forward(values_of(self._variables), inputs, positions))[0, : len(masks)]
 
 
-def _word_probabilities(network: Network, weights: Weights, inputs: Inputs, columns: jax.Array) -> jax.Array:
-    return jax.nn.softmax(with_weights(network, weights)(inputs, {"mlm": columns})["mlm"])
+def _word_probabilities(
+    network: Network, weights: Weights, inputs: Inputs, positions: jax.Array
+) -> jax.Array:
+    return jax.nn.softmax(with_weights(network, weights)(inputs, {"mlm": positions})["mlm"])
 
 
 def _forward(network: Network, task: TextTask, weights: Weights, batch: Batch) -> jax.Array:
-    columns = jax.numpy.asarray(batch.targets[task.head].positions)
-    return task.forward(with_weights(network, weights), batch.inputs, columns)
+    positions = jax.numpy.asarray(batch.targets[task.head].positions)
+    return task.forward(with_weights(network, weights), batch.inputs, positions)

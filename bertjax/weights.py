@@ -1,33 +1,120 @@
-"""A module's parameters as one flat dict, the form in which they are trained, saved and converted."""
+"""A model's parameters as one flat dict, the form in which they are trained, saved and converted.
 
-from collections.abc import Mapping
+To a user, every dense layer has a `kernel` of [inputs, outputs]. In the dict, one that narrows is a `weight`
+of [outputs, inputs]: with its narrower side first, a CPU transposes less to find its gradient.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, TypeVar
 
+import jax
+import numpy as np
 from flax import nnx
 
 Weights = dict[str, Any]
 """Arrays by dotted path, such as `encoder.layers.0.attention.query.kernel`."""
-Module = TypeVar("Module", bound=nnx.Module)
+Module = TypeVar("Module")
+"""A Flax NNX module, or a tree of arrays."""
+
+
+class Role(Enum):
+    """What a weight is for. An optimizer may treat each kind in its own way."""
+
+    TABLE = auto()
+    POSITION_TABLE = auto()
+    HIDDEN_MATRIX = auto()
+    HEAD = auto()
+    VECTOR = auto()
+
+
+RoleOf = Callable[[str, Any], Role]
+"""From a weight's name and its array."""
+
+
+def role_by_shape(name: str, weight: Any) -> Role:
+    return Role.HIDDEN_MATRIX if weight.ndim == 2 else Role.VECTOR
+
+
+class NarrowingKernel(nnx.Param):
+    """A matrix with fewer outputs than inputs."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Transposed:
+    """Within a step, the value of such a kernel. A layer can multiply by `weight` without turning it."""
+
+    weight: Any
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.weight[...].T[index]
+
+
+def is_kernel(name: str) -> bool:
+    """Is that matrix [inputs, outputs]?"""
+    return name.endswith("kernel")
+
+
+def variables_of(module: nnx.Module) -> dict[str, Any]:
+    """The module's own, so they show later changes. Finding them takes milliseconds."""
+    return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module, nnx.Param))}
+
+
+def values_of(variables: Mapping[str, Any]) -> Weights:
+    """As the module holds them, so nothing is copied. `with_weights` takes these too."""
+    return {name: variable.get_raw_value() for name, variable in variables.items()}
+
+
+def weights_of(model: Any) -> Weights:
+    if not isinstance(model, nnx.Module):
+        return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(model)}
+    weights = {}
+    for name, variable in variables_of(model).items():
+        if isinstance(variable, NarrowingKernel):
+            weights[_as_weight(name)] = _transposed(variable.get_raw_value())
+        else:
+            weights[name] = variable.get_raw_value()
+    return weights
+
+
+def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
+    """A copy of `model`, which may be abstract, that holds `weights`."""
+    if not isinstance(model, nnx.Module):
+        return jax.tree.map_with_path(lambda path, _: weights[leaf_name(path)], model)
+
+    def filled(path: tuple[Any, ...], variable: Any) -> Any:
+        name = _name(path)
+        return variable.replace(weights[name] if name in weights else _as_kernel(weights[_as_weight(name)]))
+
+    graph, state = nnx.split(model)
+    return nnx.merge(graph, nnx.map_state(filled, state))
+
+
+def leaf_name(path: tuple[Any, ...]) -> str:
+    """For the path of a leaf in a JAX tree."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def variables_of(module: nnx.Module) -> dict[str, Any]:
-    """The module's own, so they show later changes. Finding them takes milliseconds."""
-    return {_name(path): each for path, each in nnx.to_flat_state(nnx.state(module, nnx.Param))}
+def _as_weight(name: str) -> str:
+    return name.removesuffix("kernel") + "weight"
 
 
-def values_of(variables: Mapping[str, Any]) -> Weights:
-    return {name: each.get_raw_value() for name, each in variables.items()}
+def _transposed(matrix: Any) -> Any:
+    if isinstance(matrix, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(matrix.shape[::-1], matrix.dtype)
+    # In NumPy it is a view, and nothing is compiled.
+    return matrix.T if isinstance(matrix, jax.core.Tracer) else np.asarray(matrix).T
 
 
-def weights_of(module: nnx.Module) -> Weights:
-    return values_of(variables_of(module))
-
-
-def with_weights(module: Module, weights: Mapping[str, Any]) -> Module:
-    """A copy of `module`, which may be abstract, that holds `weights`."""
-    graph, state = nnx.split(module)
-    return nnx.merge(graph, nnx.map_state(lambda path, each: each.replace(weights[_name(path)]), state))
+def _as_kernel(weight: Any) -> Any:
+    if isinstance(weight, np.ndarray):
+        return weight.T
+    if isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer):
+        return jax.device_put(_transposed(weight), weight.sharding if weight.committed else None)
+    return Transposed(weight)

@@ -18,7 +18,7 @@ if ! "$python" -c 'import flax, jax, orbax.checkpoint, pytest, torch, transforme
 fi
 
 status=0
-XLA_PYTHON_CLIENT_PREALLOCATE=false "$python" -m pytest tests/test_gpu.py || status=$?
+XLA_PYTHON_CLIENT_PREALLOCATE=false "$python" -m pytest tests/system/test_gpu.py || status=$?
 "$python" benchmarks/pretrain.py base:256 --attention-dropout 0 --rounds 1 "$@"
 "$python" benchmarks/pretrain.py base:64 --seq-len 512 --attention-dropout 0 --rounds 1 "$@"
 exit $status

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import bertjax as bj
-from bertjax import runtime
+from bertjax.system import runtime
 from tests.bucket import Server
 from tests.helpers import SMALL_RUN, toy_text
 

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 import bertjax as bj
-from bertjax.config import TaskConfig
-from bertjax.data.corpus import Split
-from bertjax.data.vocabulary import train_tokenizer
-from bertjax.model.heads import abstract_network
-from bertjax.settings import LabelSettings
+from bertjax.config.schema import TaskConfig
+from bertjax.config.settings import LabelSettings
+from bertjax.data.corpus.prepared import Split
+from bertjax.model.network import abstract_network
 from bertjax.tasks.catalog import task_for
-from bertjax.tokenizer import Specials
+from bertjax.tokenization.tokenizer import Specials
+from bertjax.tokenization.vocabulary import train_tokenizer
 from bertjax.weights import weights_of, with_weights
 
 SMALL_RUN = {"layers": 1, "width": 32, "seq_len": 32, "batch_size": 8, "steps": 20, "save_every": 5}
@@ -106,8 +106,8 @@ def toy_sentence(rng, low=2, high=10):
 
 
 def read_examples(task, data, labelled=True, **settings):
-    job, chosen = task_for(TaskConfig(task, 32), toy_tokenizer()), LabelSettings(**settings)
-    return job.read_labelled(data, chosen).examples if labelled else list(job.read(data, chosen))
+    job, reading = task_for(TaskConfig(task, 32), toy_tokenizer()), LabelSettings(**settings)
+    return job.read_labelled(data, reading).examples if labelled else list(job.read(data, reading))
 
 
 def assert_trees_close(actual, expected, tolerance):

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import bertjax as bj
-from bertjax.config import TaskConfig
+from bertjax.config.schema import TaskConfig
 from tests.helpers import files_of, lively_bert
 
 

@@ -11,10 +11,15 @@ from pathlib import Path
 import pytest
 
 import bertjax as bj
-from bertjax import cli, files, presets
+from bertjax import cli
 from bertjax.cli.commands import EXAMPLES
-from bertjax.config import Settings
-from bertjax.lab.studies import STUDIES
+from bertjax.config import defaults
+from bertjax.config.defaults import make_recipe
+from bertjax.config.settings import FinetuneSettings, PrepareSettings, PretrainSettings, TrainSettings
+from bertjax.config.validation import Settings
+from bertjax.lab.arms import STUDIES
+from bertjax.objectives.catalog import needs_of
+from bertjax.system import files
 from tests.helpers import toy_sentence, toy_text
 
 ROOT = Path(__file__).parents[1]
@@ -44,16 +49,19 @@ PYTHON = {f"{page.stem}-{n}": each for page in PAGES for n, each in enumerate(bl
 
 @pytest.fixture(scope="module")
 def shrunken():
-    given, toy = Settings.given.__func__, {"steps": 2, "batch_size": 8, "seeds": 1, "epochs": 1, "workers": 1}
+    """Each command's own values are checked as they are, and only then replaced."""
+    check, toy = Settings.__post_init__, {"steps": 2, "batch_size": 8, "epochs": 1, "workers": 1}
 
-    def small(cls, values):
-        if cls.__module__ == "bertjax.settings" and cls.__name__ not in ("PlanSettings", "AblateSettings"):
-            values = values | {name: each for name, each in toy.items() if name in cls.__dataclass_fields__}
-        return given(cls, values)
+    def check_then_shrink(settings):
+        check(settings)
+        if type(settings) is PretrainSettings and not settings.objective:
+            make_recipe(settings, needs_of("mlm"), None)
+        if type(settings) in (PrepareSettings, PretrainSettings, FinetuneSettings, TrainSettings):
+            vars(settings).update({name: value for name, value in toy.items() if hasattr(settings, name)})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Settings, "given", classmethod(small))
-        patch.setattr(presets, "SIZES", dict.fromkeys(presets.SIZES, (1, 16)))
+        patch.setattr(Settings, "__post_init__", check_then_shrink)
+        patch.setattr(defaults, "SIZES", dict.fromkeys(defaults.SIZES, (1, 16)))
         for name, arms in list(STUDIES.items()):
             patch.setitem(STUDIES, name, lambda model, arms=arms: dict(list(arms(model).items())[:1]))
         yield
@@ -111,6 +119,14 @@ def test_commands(name, enter, monkeypatch):
                 cli.main([re.sub(r"\$SLURM\w+", "0", each) for each in words])
         else:
             cli.main(words)
+
+
+@pytest.mark.slow
+def test_a_wrong_value_in_the_manual_would_not_be_hidden_by_shrinking(enter, capsys):
+    enter("")
+    with pytest.raises(SystemExit):
+        cli.main(["pretrain", "corpus", "--steps", "0", "--out", "runs/wrong"])
+    assert "steps must be at least 1" in capsys.readouterr().err
 
 
 def _reached(*_, **__):

@@ -2,15 +2,17 @@
 
 import errno
 import gc
+import importlib
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tyro
 
 import bertjax as bj
-from bertjax.cli.flags import commands
+from bertjax.cli.commands import EXAMPLES
+from bertjax.cli.flags import parse
 from bertjax.errors import UsageError
 
 
@@ -27,6 +29,41 @@ def _drop_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _import(module: str) -> None:
+    """By its name, as from the current folder, or by its file's."""
+    folder, name = os.path.split(module.removesuffix(".py"))
+    sys.path.insert(0, os.path.abspath(folder))
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # The module's own fault, whose traceback will help.
+            raise
+        raise UsageError(f"--import {module}: there is no such module or file.") from None
+
+
+def _summary(command: Callable[..., None]) -> Callable[[], None]:
+    """Its description without its flags."""
+
+    def summary() -> None: ...
+
+    summary.__doc__ = command.__doc__
+    return summary
+
+
+def _run(arguments: list[str]) -> None:
+    commands = {example.split()[0]: command for command, example in EXAMPLES.items()}
+    name = arguments[0].replace("_", "-") if arguments else ""
+    if name not in commands:  # For the list of commands, or the error.
+        description = "From raw text to a pretrained and fine-tuned BERT, on JAX. Each command has --help."
+        tyro.extras.subcommand_cli_from_dict(
+            commands, prog="bertjax", description=description, args=arguments
+        )
+    parsed = parse(commands[name], EXAMPLES[commands[name]], arguments[1:])
+    for module in parsed.modules:
+        _import(module)
+    parsed.run()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if list(arguments) == ["--version"]:
@@ -35,13 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # By default Python walks all of JAX's objects again and again while examples are read.
     gc.set_threshold(100_000)
     try:
-        tyro.extras.subcommand_cli_from_dict(
-            commands(arguments),
-            prog="bertjax",
-            description="From raw text to a pretrained and fine-tuned BERT, on JAX. Each command has --help.",
-            args=arguments,
-            config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
-        )
+        _run(list(arguments))
         sys.stdout.flush()
     except BrokenPipeError:  # As when `head` has read enough.
         _drop_output()

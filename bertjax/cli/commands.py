@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import tyro
 
 import bertjax as bj
-from bertjax.errors import require
-from bertjax.settings import (
+from bertjax.config.keywords import Stated
+from bertjax.config.settings import (
     AblateSettings,
     EmbedSettings,
     EvaluateSettings,
@@ -23,8 +23,8 @@ from bertjax.settings import (
     PrepareSettings,
     PretrainSettings,
 )
+from bertjax.errors import require
 
-Json = Annotated[bool, tyro.conf.arg(help="Print the result as one JSON object.")]
 Model = Annotated[
     str, tyro.conf.arg(metavar="MODEL", help="A run folder, a Hugging Face folder or a Hub name.")
 ]
@@ -47,15 +47,9 @@ def _show(result: dict[str, Any], json: bool) -> None:
             )
 
 
-def _stated(flags: Any) -> dict[str, Any]:
-    """Only the flags that were given, as a Python caller would pass them."""
-    given = {name: value for name, value in vars(flags).items() if value is not None and value is not False}
-    return {name.removeprefix("no_"): not name.startswith("no_") and value for name, value in given.items()}
-
-
 def _paths(names: Sequence[str]) -> list[Any]:
     """The library would take a list of strings that name nothing for texts."""
-    from bertjax.files import as_path
+    from bertjax.system.files import as_path
 
     return [as_path(each) for each in names]
 
@@ -67,7 +61,7 @@ def _show_summary(model: Any, json: bool) -> None:
 def _train(
     workflow: Callable[[], Any], json: bool, show: Callable[[Any, bool], None] = _show_summary
 ) -> None:
-    from bertjax import hosts
+    from bertjax.system import hosts
 
     # The libraries that connect hosts greet on stdout, which is for the result alone.
     stdout = os.dup(1)
@@ -88,8 +82,8 @@ def prepare(
     out: str,
     valid: tuple[str, ...] = (),
     tokenizer: str | None = None,
-    settings: PrepareSettings,
-    json: Json = False,
+    stated: Annotated[Stated, PrepareSettings],
+    json: bool = False,
 ) -> None:
     """Tokenize raw text into a corpus. The same command again goes on where it stopped.
 
@@ -99,9 +93,7 @@ def prepare(
         valid: Text to score on. Default: about 5% of the documents are held out.
         tokenizer: Reuse the vocabulary of this model, corpus or vocab.txt. Default: train one.
     """
-    corpus = bj.prepare(
-        _paths(sources), out=out, valid=_paths(valid), tokenizer=tokenizer, **_stated(settings)
-    )
+    corpus = bj.prepare(_paths(sources), out=out, valid=_paths(valid), tokenizer=tokenizer, **stated)
     if json:
         _show(corpus.summary, json)
 
@@ -112,8 +104,8 @@ def pretrain(
     *,
     out: str,
     init: str | None = None,
-    settings: PretrainSettings,
-    json: Json = False,
+    stated: Annotated[Stated, PretrainSettings],
+    json: bool = False,
 ) -> None:
     """Pretrain a model. The same command again resumes it.
 
@@ -122,7 +114,7 @@ def pretrain(
         out: The run's folder.
         init: Start from this model's weights: a run folder, a Hugging Face folder or a Hub name.
     """
-    _train(lambda: bj.pretrain(_paths(corpus), out=out, init=init, **_stated(settings)), json)
+    _train(lambda: bj.pretrain(_paths(corpus), out=out, init=init, **stated), json)
 
 
 def plan(
@@ -131,8 +123,8 @@ def plan(
     *,
     out: str | None = None,
     init: str | None = None,
-    settings: PlanSettings,
-    json: Json = False,
+    stated: Annotated[Stated, PlanSettings],
+    json: bool = False,
 ) -> None:
     """Estimate the memory, time and cost of pretrain with the same flags.
 
@@ -143,7 +135,7 @@ def plan(
     """
     from bertjax.workflows.planning import describe
 
-    result = bj.plan(_paths(corpus), out=out, init=init, **_stated(settings))
+    result = bj.plan(_paths(corpus), out=out, init=init, **stated)
     print(json_module.dumps(result) if json else describe(result))
 
 
@@ -155,8 +147,8 @@ def finetune(
     train: Annotated[list[str], tyro.conf.arg(metavar="FILE...")],
     dev: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FILE...")] = (),
     out: str,
-    settings: FinetuneSettings,
-    json: Json = False,
+    stated: Annotated[Stated, FinetuneSettings],
+    json: bool = False,
 ) -> None:
     """Fine-tune a model on labelled examples. The same command again resumes it.
 
@@ -167,7 +159,7 @@ def finetune(
         out: The run's folder.
     """
     _train(
-        lambda: bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **_stated(settings)),
+        lambda: bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **stated),
         json,
     )
 
@@ -177,33 +169,35 @@ def evaluate(
     data: Annotated[list[str], tyro.conf.arg(metavar="DATA")],
     /,
     *,
-    settings: EvaluateSettings,
-    json: Json = False,
+    stated: Annotated[Stated, EvaluateSettings],
+    json: bool = False,
 ) -> None:
     """Score a pretrained model on held-out text, or a fine-tuned one on labelled examples.
 
     Args:
         data: A corpus, whose held-out part is scored, raw text, or labelled files.
     """
-    _show(bj.evaluate(model, _paths(data), **_stated(settings)), json)
+    _show(bj.evaluate(model, _paths(data), **stated), json)
 
 
-def predict(model: Model, file: File, /, *, settings: PredictSettings) -> None:
+def predict(model: Model, file: File, /, *, stated: Annotated[Stated, PredictSettings]) -> None:
     """Print a fine-tuned model's predictions as JSON Lines, one for each input, in order."""
-    for each in bj.predict(model, *_paths([file]), **_stated(settings)):
+    for each in bj.predict(model, *_paths([file]), **stated):
         # Other scripts stay legible. The three escaped here would end a line for some readers.
         line = json_module.dumps(each, ensure_ascii=False).translate(_LINE_BREAKS)
         sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
     sys.stdout.flush()
 
 
-def embed(model: Model, file: File, /, *, out: str, settings: EmbedSettings, json: Json = False) -> None:
+def embed(
+    model: Model, file: File, /, *, out: str, stated: Annotated[Stated, EmbedSettings], json: bool = False
+) -> None:
     """Write a vector for each text, in order.
 
     Args:
         out: The .npy file to create.
     """
-    _show(bj.embed(model, *_paths([file]), out=out, **_stated(settings)), json)
+    _show(bj.embed(model, *_paths([file]), out=out, **stated), json)
 
 
 def fill_mask(
@@ -212,7 +206,7 @@ def fill_mask(
     /,
     *,
     top_k: int = 5,
-    json: Json = False,
+    json: bool = False,
 ) -> None:
     """Show the likeliest tokens for each [MASK].
 
@@ -231,7 +225,7 @@ def fill_mask(
             print("    " + "  ".join(f"{each['token_str']} {each['score']:.2f}" for each in guesses))
 
 
-def export(model: Model, /, *, out: str, json: Json = False) -> None:
+def export(model: Model, /, *, out: str, json: bool = False) -> None:
     """Write a folder that transformers loads.
 
     Args:
@@ -247,14 +241,14 @@ def export(model: Model, /, *, out: str, json: Json = False) -> None:
 def _tasks(given: list[list[str]]) -> dict[str, dict[str, Any]]:
     tasks: dict[str, dict[str, Any]] = {}
     for words in given:
-        stated = dict(each.split("=", 1) for each in words if re.match(r"[a-z_-]+=", each))
+        settings = dict(each.split("=", 1) for each in words if re.match(r"[a-z_-]+=", each))
         name, *files = [each for each in words if not re.match(r"[a-z_-]+=", each)] or [""]
         require(len(files) in (1, 2), "--task takes a name, a training file and perhaps a dev file.")
         require(
             name not in tasks, f"there are two tasks named {name}. Rename one, and add task={name} to it."
         )
         tasks[name] = dict(zip(("train", "dev"), files, strict=False))
-        for setting, text in stated.items():
+        for setting, text in settings.items():
             try:
                 value = tomllib.loads(f"value = {text}")["value"]
             except ValueError:
@@ -280,8 +274,8 @@ def ablate(
         tyro.conf.arg(metavar="TASK TRAIN [DEV] [NAME=VALUE...]"),
     ] = (),
     init: str | None = None,
-    settings: AblateSettings,
-    json: Json = False,
+    stated: Annotated[Stated, AblateSettings],
+    json: bool = False,
 ) -> None:
     """Compare settings over paired seeds. The same command again resumes the study.
 
@@ -294,7 +288,7 @@ def ablate(
     """
     require(study != "finetuning" or len(corpus) == 1, "the finetuning study takes one model.")
     data = corpus[0] if study == "finetuning" else _paths(corpus)
-    work = partial(bj.ablate, study, data, out=out, tasks=_tasks(list(task)), init=init, **_stated(settings))
+    work = partial(bj.ablate, study, data, out=out, tasks=_tasks(list(task)), init=init, **stated)
     _train(work, json, _show_results)
 
 
@@ -304,7 +298,7 @@ def report(
     *,
     out: str,
     target_loss: float | None = None,
-    json: Json = False,
+    json: bool = False,
 ) -> None:
     """Write one HTML page about runs or a study, finished or not.
 

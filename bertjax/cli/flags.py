@@ -1,56 +1,113 @@
-"""The commands as tyro takes them: a flag for each setting, and help with an example."""
+"""A command's arguments from its flags: one for each setting, in groups, under help with an example."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass, make_dataclass
-from types import FunctionType
-from typing import Annotated, Any
+from dataclasses import fields, make_dataclass
+from functools import partial
+from typing import Annotated, Any, NamedTuple
 
 import tyro
 
-from bertjax.cli.commands import EXAMPLES
+from bertjax.config.documentation import description
+from bertjax.config.keywords import Stated
+from bertjax.config.validation import Settings
 
-# A setting that is left open says in its own words what then happens.
-_HINT = tyro.conf.arg(help_behavior_hint=lambda x: "" if x in ("None", "False", "") else f"(default: {x})")
+_STYLE = tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.OmitArgPrefixes
+_JSON = (
+    "json",
+    Annotated[bool, tyro.conf.arg(help="Print the result as one JSON object.", help_behavior_hint="")],
+    False,
+)
+_IMPORT_HELP = "A Python module or file that registers your own tasks, objectives or activations."
+_IMPORT = (
+    "modules",
+    Annotated[
+        tuple[str, ...],
+        tyro.conf.UseAppendAction,
+        tyro.conf.arg(name="import", metavar="MODULE", help=_IMPORT_HELP, help_behavior_hint="(repeatable)"),
+    ],
+    (),
+)
+Flag = tuple[str, Any, Any]
+"""Its name, its type and its default."""
 
 
-def _flags(kind: Any) -> Any:
-    """For a class of settings, one in which each is None or False unless the user states it."""
-    if not (isinstance(kind, type) and is_dataclass(kind)):
-        return Annotated[kind, _HINT]
-    flags: list[tuple[str, Any, Any]] = []
-    for each in fields(kind):
-        if each.type not in (bool, bool | None):
-            flags.append((each.name, Annotated[each.type | None, _hint(each.default)], None))  # type: ignore[operator]
+class Parsed(NamedTuple):
+    run: Callable[[], None]
+    modules: tuple[str, ...]
+    """To import first."""
+
+
+def parse(command: Callable[..., None], example: str, arguments: Sequence[str]) -> Parsed:
+    """`command` may take `json`, and `stated`, which is annotated with its class of settings."""
+    own = dict(inspect.signature(command).parameters)
+    settings, json = own.pop("stated", None), own.pop("json", None)
+    groups = _groups(settings.annotation.__metadata__[0]) if settings else {}
+    groups["command"] = [_JSON, _IMPORT] if json else [_IMPORT]
+    parameters = [
+        p.replace(
+            annotation=Annotated[p.annotation, _hint(None if p.kind is p.POSITIONAL_ONLY else p.default)]
+        )
+        for p in own.values()
+    ]
+    parameters += [_keyword(*flag) for flag in groups.pop("", [])]
+    for title, flags in groups.items():
+        parameters.append(
+            _keyword(title.replace(" ", "_"), make_dataclass("Group", flags), inspect.Parameter.empty)
+        )
+
+    def collect(*positional: Any, **named: Any) -> Parsed:
+        for title in groups:
+            named |= vars(named.pop(title.replace(" ", "_")))
+        modules = named.pop("modules")
+        flags = {name: named.pop(name) for name in list(named) if name not in (*own, "json")}
+        return Parsed(
+            partial(command, *positional, **named, **({"stated": _stated(flags)} if settings else {})),
+            modules,
+        )
+
+    summary, _, rest = inspect.cleandoc(command.__doc__ or "").partition("\n")
+    collect.__doc__ = f"{summary}\n\nExample: bertjax {example}\n{rest}"
+    collect.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    vars(collect)["__signature__"] = inspect.Signature(parameters)
+    return tyro.cli(collect, prog=f"bertjax {example.split()[0]}", args=arguments, config=_STYLE)
+
+
+def _keyword(name: str, kind: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+
+
+def _groups(settings: type[Settings]) -> dict[str, list[Flag]]:
+    """By the `group` of the class that declares each. A flag is None or False unless the user gives it."""
+    groups: dict[str, list[Flag]] = {}
+    for setting in fields(settings):
+        owner = next(kind for kind in settings.__mro__ if setting.name in inspect.get_annotations(kind))
+        flags = groups.setdefault(vars(owner).get("group", ""), [])
+        described = _hint(setting.default), tyro.conf.arg(help=description(settings, setting.name))
+        kind: Any = setting.type
+        if kind not in (bool, bool | None):
+            flags.append((setting.name, Annotated[kind | None, *described], None))
             continue
-        flags.append((each.name, Annotated[bool, _HINT], False))
-        if each.default is None:
-            opposite = tyro.conf.arg(help=f"The opposite of --{each.name}.")
-            flags.append((f"no_{each.name}", Annotated[bool, _HINT, opposite], False))
-    unchecked = {"__post_init__": lambda _: None}  # The workflow checks them.
-    stated = make_dataclass("Flags", flags, bases=(kind,), namespace=unchecked, frozen=True)
-    return Annotated[stated, tyro.conf.arg(name="")]
+        flags.append((setting.name, Annotated[bool, *described], False))
+        if setting.default is None:
+            opposite = tyro.conf.arg(help=f"The opposite of --{setting.name}.")
+            flags.append((f"no_{setting.name}", Annotated[bool, _hint(False), opposite], False))
+    return groups
 
 
 def _hint(default: Any) -> Any:
-    shown = " ".join(map(str, default)) if isinstance(default, tuple) else "" if default is None else default
-    return tyro.conf.arg(help_behavior_hint=f"(default: {shown})" * (shown != ""))
+    """A setting that is left open says in its own words what then happens."""
+    if default is inspect.Parameter.empty:
+        return tyro.conf.arg()
+    if default is None or default is False or default == ():
+        return tyro.conf.arg(help_behavior_hint="")
+    shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+    return tyro.conf.arg(help_behavior_hint=f"(default: {shown})")
 
 
-def _described(function: Any, example: str) -> Callable[..., None]:
-    copy = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__annotations__ = {name: _flags(each) for name, each in function.__annotations__.items()}
-    summary, _, rest = inspect.cleandoc(function.__doc__).partition("\n")
-    copy.__doc__ = f"{summary}\n\n{example}\n{rest}"
-    return copy
-
-
-def commands(arguments: Sequence[str]) -> dict[str, Callable[..., None]]:
-    """By name. Only the one that is asked for gets its flags and example."""
-    found = {}
-    for function, example in EXAMPLES.items():
-        name = example.split()[0]
-        asked = name in arguments[:1]
-        found[name] = _described(function, f"Example: bertjax {example}") if asked else function
-    return found
+def _stated(flags: dict[str, Any]) -> Stated:
+    """Only those that were given, as a Python caller would pass them."""
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
+    return {
+        name.removeprefix("no_"): False if name.startswith("no_") else value for name, value in given.items()
+    }

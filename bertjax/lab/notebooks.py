@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
-from bertjax import runtime
 from bertjax.messages import log
+from bertjax.system import runtime
 
 
 def workspace(name: str) -> Path:
-    """A folder for a notebook's results: on Google Drive in Colab, whose own disk ends with the session.
+    """The folder `name`, for a notebook's results: on Google Drive in Colab, whose disk does not last.
 
     It also says which devices JAX has found.
     """

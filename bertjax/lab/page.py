@@ -4,10 +4,7 @@ import base64
 import io
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from bertjax.lab.results import Results
+from typing import Any, NamedTuple
 
 START = '<!doctype html>\n<meta charset="utf-8"><meta name="generator" content="bertjax">\n'
 _STYLE = """<style>
@@ -22,24 +19,37 @@ _STYLE = """<style>
 </style>"""
 
 
-def page(results: "Results") -> str:
-    head = f'<meta name="viewport" content="width=device-width"><title>{escape(results.title)}</title>'
-    return f'{START}{head}<link rel="icon" href="data:,">\n{fragment(results)}\n'
+class Content(NamedTuple):
+    title: str
+    table: list[list[str]]
+    """Under its header."""
+    csv: str
+    notes: list[str]
+    arms: list[str]
+    differences: dict[str, list[Any]]
+    """The settings that differ, with each arm's value."""
+    figures: dict[str, Any]
+    several_seeds: bool
 
 
-def fragment(results: "Results") -> str:
-    parts = [f"<h1>{escape(results.title)}</h1>", _table(results.cells())]
-    parts += [f"<p>{escape(each)}</p>" for each in results.notes]
-    link = _data("text/csv", results.csv().encode("utf-8-sig", "backslashreplace"))
+def page(content: Content) -> str:
+    head = f'<meta name="viewport" content="width=device-width"><title>{escape(content.title)}</title>'
+    return f'{START}{head}<link rel="icon" href="data:,">\n{fragment(content)}\n'
+
+
+def fragment(content: Content) -> str:
+    parts = [f"<h1>{escape(content.title)}</h1>", _table(content.table)]
+    parts += [f"<p>{escape(note)}</p>" for note in content.notes]
+    link = _data("text/csv", content.csv.encode("utf-8-sig", "backslashreplace"))
     parts.append(f'<p><a download="results.csv" href="{link}">This table as CSV</a></p>')
-    if results.differences:
-        columns = [[name, *map(_setting, each)] for name, each in results.differences.items()]
-        rows = list(zip(["Arm", *results.trials], *columns, strict=True))
+    if content.differences:
+        columns = [[name, *map(_setting, values)] for name, values in content.differences.items()]
+        rows = list(zip(["Arm", *content.arms], *columns, strict=True))
         parts += ["<h2>Settings that differ</h2>", _table(rows)]
-    for title, figure in results.figures().items():
+    for title, figure in content.figures.items():
         figure.savefig(picture := io.BytesIO(), format="png", dpi=140)
         parts += [f"<h2>{title}</h2>", f'<img alt="{title}" src="{_data("image/png", picture.getvalue())}">']
-    if any(len(arm) > 1 for arm in results.trials.values()):
+    if content.several_seeds:
         parts.append("<p>A line is the mean of an arm's seeds, and its band their range.</p>")
     return "\n".join([_STYLE, '<section class="bertjax">', *parts, "</section>"])
 

@@ -13,9 +13,10 @@ import numpy as np
 from etils.epath import Path
 
 from bertjax.errors import require
-from bertjax.files import PathLike, as_path
-from bertjax.lab.statistics import paired_difference, steps_to_reach
+from bertjax.lab.page import Content, fragment
+from bertjax.lab.significance import paired_difference, steps_to_reach
 from bertjax.lab.trials import Arms, Trial, is_study, read_run, read_study
+from bertjax.system.files import PathLike, as_path
 
 _STEPS = "steps_to_loss"
 _LOWER = {"loss", "error", "perplexity", "rmse"}
@@ -37,6 +38,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Results:
+    """A table of scores by arm, which prints as text and shows in a notebook as a page."""
+
     title: str
     trials: Arms
     stated_loss: float | None = None
@@ -153,10 +156,21 @@ class Results:
 
         return figures(self.trials, self.loss_name)
 
-    def _repr_html_(self) -> str:
-        from bertjax.lab.page import fragment
+    def content(self) -> Content:
+        """For a page."""
+        return Content(
+            self.title,
+            self.cells(),
+            self.csv(),
+            self.notes,
+            list(self.trials),
+            self.differences,
+            self.figures(),
+            several_seeds=any(len(arm) > 1 for arm in self.trials.values()),
+        )
 
-        return fragment(self)
+    def _repr_html_(self) -> str:
+        return fragment(self.content())
 
 
 def _row(measure: str, name: str, arm: dict[int, Trial], baseline: dict[int, Trial]) -> Row:
@@ -194,9 +208,10 @@ Runs = PathLike | Sequence[PathLike] | Mapping[str, Sequence[PathLike]]
 
 
 def compare(runs: Runs, target_loss: float | None = None) -> Results:
-    """From a study's folder, runs' folders, or a dict of those by arm. The first is the baseline.
+    """The results of `runs`: a study's folder, runs' folders, or a dict of those by arm.
 
-    In a list, runs that differ only in their seed form one arm.
+    The first is the baseline. In a list, runs that differ only in their seed form one arm. The steps to the
+    held-out loss `target_loss` are counted.
     """
     if isinstance(runs, Mapping):
         return Results("Runs", {name: _arm(name, each) for name, each in runs.items()}, target_loss)

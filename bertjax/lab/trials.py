@@ -6,11 +6,11 @@ from typing import Any
 
 from etils.epath import Path
 
-from bertjax import resuming, runs
 from bertjax.errors import require
-from bertjax.files import read_manifest
-from bertjax.migrations import upgrade_study
-from bertjax.training.metrics import Record, read_records, read_result
+from bertjax.storage import resuming, runs
+from bertjax.storage.migrations import upgrade_study
+from bertjax.system.files import read_manifest
+from bertjax.training.reporting.metrics import Record, read_records, read_result
 
 FORMAT_VERSION = 2
 MANIFEST = "study.json"

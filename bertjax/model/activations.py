@@ -98,7 +98,7 @@ def remembered(activation: Activation) -> str:
 
 
 def get_activation(name: str) -> Activation:
-    """The function that a built-in or registered name stands for."""
+    """The function that a built-in or registered `name` stands for."""
     known = _BUILT_IN | {each: functions[-1] for each, functions in _registered.items()}
     if name in known:
         return known[name]
@@ -106,7 +106,7 @@ def get_activation(name: str) -> Activation:
     require(
         family == "leaky_relu",
         f"unknown activation {name!r}. Choose from {', '.join(known)} or leaky_relu:SLOPE, "
-        f"or call bertjax.register_activation({name!r}, function) first.",
+        f"or call bertjax.register_activation({name!r}, function) first, in a module for --import.",
     )
     try:
         slope = float(argument)

@@ -10,11 +10,11 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from bertjax.config import ModelConfig
+from bertjax.config.schema import ModelConfig
 from bertjax.model.dropout import Noise, dropout
-from bertjax.model.kernels import Kernel
-from bertjax.model.layers import Dense, all_columns, visibility
-from bertjax.model.matmul import matmul
+from bertjax.model.layers import Dense, all_positions, visibility
+from bertjax.model.ops.kernels import Kernel
+from bertjax.model.ops.matmul import matmul
 
 
 def attend(
@@ -22,7 +22,7 @@ def attend(
     key: Float[Array, "rows length heads depth"],
     value: Float[Array, "rows length heads depth"],
     sequence_ids: Int[Array, "rows length"],
-    columns: Int[Array, "rows queries"] | None = None,
+    positions: Int[Array, "rows queries"] | None = None,
     *,
     causal: bool,
     dtype: DTypeLike,
@@ -30,15 +30,17 @@ def attend(
     rate: float = 0,
     noise: Noise | None = None,
 ) -> Float[Array, "rows queries heads depth"]:
-    """The queries are those at `columns`, or all. `kernel` is used wherever it gives the same result."""
+    """The queries are those at `positions`, or all. `kernel` is used wherever it gives the same result."""
     query *= query.shape[-1] ** -0.5
-    if kernel and columns is None and (noise is None or rate == 0):
+    if kernel and positions is None and (noise is None or rate == 0):
         query, key, value = (each.astype(dtype) for each in (query, key, value))
         return kernel(query, key, value, sequence_ids, causal).astype(jnp.float32)
-    columns, heads = all_columns(sequence_ids) if columns is None else columns, query.shape[2]
+    positions, heads = all_positions(sequence_ids) if positions is None else positions, query.shape[2]
     scores = matmul(query.swapaxes(1, 2), key.swapaxes(1, 2), dtype, flip_b=True)
-    weights = jax.nn.softmax(jnp.where(visibility(sequence_ids, columns, causal)[:, None], scores, -jnp.inf))
-    weights = dropout(weights, rate, noise, columns[:, None, :] * heads + jnp.arange(heads)[:, None])
+    weights = jax.nn.softmax(
+        jnp.where(visibility(sequence_ids, positions, causal)[:, None], scores, -jnp.inf)
+    )
+    weights = dropout(weights, rate, noise, positions[:, None, :] * heads + jnp.arange(heads)[:, None])
     return matmul(weights, value.swapaxes(1, 2), dtype).swapaxes(1, 2)
 
 
@@ -79,11 +81,11 @@ class Attention(nnx.Module):
         self,
         x: Float[Array, "rows queries width"],
         context: Float[Array, "rows length width"],
-        columns: Int[Array, "rows queries"] | None,
+        positions: Int[Array, "rows queries"] | None,
         sequence_ids: Int[Array, "rows length"],
         noise: Noise | None,
     ) -> Float[Array, "rows queries width"]:
-        """`x` is `context` at `columns`, or all of it."""
+        """`x` is `context` at `positions`, or all of it."""
         config = self.config
         projected = self.query(x), self.key(context), self.value(context)
         query, key, value = (each.reshape(*each.shape[:2], config.heads, -1) for each in projected)
@@ -92,7 +94,7 @@ class Attention(nnx.Module):
             key,
             value,
             sequence_ids,
-            columns,
+            positions,
             causal=config.causal,
             dtype=self.dtype,
             kernel=self.kernel,

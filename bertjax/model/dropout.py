@@ -11,16 +11,20 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, UInt32
 
-from bertjax.model.bits import hash32
+from bertjax.model.ops.bits import hash32
 
 
 class Noise(NamedTuple):
-    """The source of one step's dropout. A model that is given none drops nothing."""
+    """The source of one step's dropout. A model that is given none drops nothing.
+
+    `Noise.for_step` makes the `keys`.
+    """
 
     keys: UInt32[Array, " rows"]
 
     @classmethod
     def for_step(cls, seed: ArrayLike, step: ArrayLike, rows: Int[ArrayLike, " rows"]) -> "Noise":
+        """For that `seed` and `step`. `rows` numbers the batch's rows within the step."""
         return cls(hash32(hash32(hash32(seed, 1), step), rows))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float, Int
 
-from bertjax.config import HeadStart, ModelConfig
+from bertjax.config.schema import HeadStart, ModelConfig
 from bertjax.weights import Weights
 
 _TOKEN_DEVIATION = 0.04
@@ -41,7 +41,7 @@ def with_head_start(
         tokens[:] = length * word_vectors(tokens.shape[1])
     else:
         tokens *= _TOKEN_DEVIATION / tokens.std()
-    if parts.frequencies:
+    if parts.frequencies and "heads.mlm.bias" in weights:
         weights["heads.mlm.bias"][:] = np.log(counts / counts.sum())
     if waves:
         _look_at_neighbours(weights, model, _frequencies(waves, model.max_positions), length)
@@ -56,7 +56,8 @@ def with_head_start(
         for name in _VALUE, _OUT:
             weights[name] /= weights[name].std() * np.sqrt(model.width)
     # Small embeddings need a large gain to give confident logits, though less so in a wide model.
-    weights["heads.mlm.norm.scale"] *= min(3.75, 60 / np.sqrt(model.width))
+    if "heads.mlm.norm.scale" in weights:
+        weights["heads.mlm.norm.scale"] *= min(3.75, 60 / np.sqrt(model.width))
     return weights
 
 

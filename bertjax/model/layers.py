@@ -13,23 +13,24 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
-from bertjax.model.bits import hash32
-from bertjax.model.matmul import matmul
+from bertjax.model.ops.bits import hash32
+from bertjax.model.ops.matmul import matmul
+from bertjax.weights import NarrowingKernel, Transposed
 
 
-def initial_matrix(rows: int, columns: int, rngs: nnx.Rngs, deviation: float = 0.02) -> nnx.Param:
+def initial_matrix(rows: int, positions: int, rngs: nnx.Rngs, deviation: float = 0.02) -> nnx.Param:
     """Normal, cut off at two deviations."""
-    return nnx.Param(_truncated_normal(rngs.params(), (rows, columns), deviation))
+    return nnx.Param(_truncated_normal(rngs.params(), (rows, positions), deviation))
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _truncated_normal(key: Array, shape: tuple[int, int], deviation: float) -> Array:
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _truncated_normal(key: Array, shape: tuple[int, int], deviation: float, transpose: bool = False) -> Array:
+    # jax.random.truncated_normal TRUNC_REASON
     first, second = jax.random.key_data(key)[-2:]
     bits = hash32(hash32(first, jnp.arange(math.prod(shape), dtype=jnp.uint32)), second)
     signed_uniform = ((bits >> 9) + 0.5) * 2.0**-22 - 1
-    return (deviation * math.sqrt(2) * jax.lax.erf_inv(math.erf(math.sqrt(2)) * signed_uniform)).reshape(
-        shape
-    )
+    values = deviation * math.sqrt(2) * jax.lax.erf_inv(math.erf(math.sqrt(2)) * signed_uniform)
+    return values.reshape(shape).T if transpose else values.reshape(shape)
 
 
 def by_name(rngs: nnx.Rngs) -> Callable[[str], nnx.Rngs]:
@@ -43,52 +44,52 @@ def initial_vector(size: int, value: float) -> nnx.Param:
     return nnx.Param(jax.device_put(np.full(size, value, np.float32)))
 
 
-def gather(x: Float[Array, "rows length ..."], columns: Int[Array, "rows slots"]) -> Array:
-    return jax.vmap(lambda row, each: row[each])(x, columns)
+def gather(x: Float[Array, "rows length ..."], positions: Int[Array, "rows slots"]) -> Array:
+    return jax.vmap(lambda row, each: row[each])(x, positions)
 
 
-def same_sequence(sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows slots"]) -> Array:
-    """[rows, slots, length]: which tokens share a sequence with the one at each column."""
-    return gather(sequence_ids, columns)[:, :, None] == sequence_ids[:, None, :]
+def same_sequence(sequence_ids: Int[Array, "rows length"], positions: Int[Array, "rows slots"]) -> Array:
+    """[rows, slots, length]: which tokens share a sequence with the one at each position."""
+    return gather(sequence_ids, positions)[:, :, None] == sequence_ids[:, None, :]
 
 
 def visibility(
-    sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows queries"], causal: bool
+    sequence_ids: Int[Array, "rows length"], positions: Int[Array, "rows queries"], causal: bool
 ) -> Bool[Array, "rows queries length"]:
     """What each query may see. Padding sees padding, so that no softmax is over nothing."""
-    visible = same_sequence(sequence_ids, columns)
-    return visible & (jnp.arange(sequence_ids.shape[1]) <= columns[:, :, None]) if causal else visible
+    visible = same_sequence(sequence_ids, positions)
+    return visible & (jnp.arange(sequence_ids.shape[1]) <= positions[:, :, None]) if causal else visible
 
 
-def all_columns(sequence_ids: Int[Array, "rows length"]) -> Int[Array, "rows length"]:
+def all_positions(sequence_ids: Int[Array, "rows length"]) -> Int[Array, "rows length"]:
     return jnp.broadcast_to(jnp.arange(sequence_ids.shape[1]), sequence_ids.shape)
 
 
-def last_columns(sequence_ids: Int[Array, "rows length"], columns: Int[Array, "rows slots"]) -> Array:
-    """Where the sequences at `columns` end."""
-    return (same_sequence(sequence_ids, columns) * jnp.arange(sequence_ids.shape[1])).max(-1)
+def last_positions(sequence_ids: Int[Array, "rows length"], positions: Int[Array, "rows slots"]) -> Array:
+    """Where the sequences at `positions` end."""
+    return (same_sequence(sequence_ids, positions) * jnp.arange(sequence_ids.shape[1])).max(-1)
 
 
 class Dense(nnx.Module):
-    """Its matrix has the narrower side first, so that a CPU transposes less to find its gradient.
-
-    That is a `kernel` of [inputs, outputs], as in Flax, or a `weight` of [outputs, inputs], as in PyTorch.
-    """
+    """`x @ kernel + bias`, with a `kernel` of [inputs, outputs]."""
 
     def __init__(
         self, inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, deviation: float = 0.02
     ) -> None:
-        self.narrows = outputs < inputs
-        if self.narrows:
-            self.weight = initial_matrix(outputs, inputs, rngs, deviation)
+        if outputs < inputs:
+            self.kernel: nnx.Param = NarrowingKernel(
+                _truncated_normal(rngs.params(), (outputs, inputs), deviation, True)
+            )
         else:
             self.kernel = initial_matrix(inputs, outputs, rngs, deviation)
         self.bias = initial_vector(outputs, 0)
         self.dtype = dtype
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        matrix = self.weight if self.narrows else self.kernel
-        y = matmul(x.reshape(-1, x.shape[-1]), matrix[...], self.dtype, self.bias[...], flip_b=self.narrows)
+        kernel = self.kernel.get_raw_value()
+        flipped = isinstance(kernel, Transposed)
+        matrix = kernel.weight[...] if flipped else self.kernel[...]
+        y = matmul(x.reshape(-1, x.shape[-1]), matrix, self.dtype, self.bias[...], flip_b=flipped)
         return y.reshape(*x.shape[:-1], -1)
 
 

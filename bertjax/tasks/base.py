@@ -1,7 +1,6 @@
 """What every task on texts does: records to examples, examples to units, and outputs to predictions."""
 
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,21 +10,23 @@ import numpy as np
 from jax import Array
 
 from bertjax.batch import Inputs, Targets
-from bertjax.config import TaskConfig
-from bertjax.data.annotations import NO_GOLD, NoGoldLabel, is_rejected
-from bertjax.data.bad_rows import BadRows
-from bertjax.data.columns import LABELS, TEXTS, Columns, key
-from bertjax.data.examples import Example, as_text, is_missing
-from bertjax.data.labels import Numbering
-from bertjax.data.sources import is_name
-from bertjax.data.tables import Expected, Plain, Record, Table, accepted_by, parsed, read_tables
-from bertjax.data.units import Unit
+from bertjax.config.schema import TaskConfig
+from bertjax.config.settings import LabelSettings, TableSettings, TextSettings
+from bertjax.data.finetuning.bad_rows import BadRows
+from bertjax.data.finetuning.examples import Example
+from bertjax.data.finetuning.labels import Numbering
+from bertjax.data.finetuning.units import Unit
+from bertjax.data.sources.finding import is_name
+from bertjax.data.tables.annotations import NO_GOLD, NoGoldLabel, is_rejected, was_annotated
+from bertjax.data.tables.cells import as_text, is_missing
+from bertjax.data.tables.columns import LABELS, TEXTS, Columns, key
+from bertjax.data.tables.readers import Expected, Plain, Record, Table, accepted_by, parsed, read_tables
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
 from bertjax.model.dropout import Noise
-from bertjax.model.heads import Network
-from bertjax.settings import LabelSettings, TableSettings, TextSettings
-from bertjax.tokenizer import Tokenizer
+from bertjax.model.network import Network
+from bertjax.tokenization.framing import Framed
+from bertjax.tokenization.tokenizer import Tokenizer
 
 CHUNK_CHARACTERS = 2**19
 Prediction = dict[str, Any]
@@ -34,11 +35,11 @@ Parser = Callable[[str, Record], Example]
 
 
 class Encoded(NamedTuple):
+    """One example's `units`, whether its text was `cut`, and any `notes` that `decode` needs."""
+
     units: list[Unit]
     cut: bool = False
-    """Whether some of the text was left out."""
     notes: Any = None
-    """Whatever the task needs to decode the outputs."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,11 @@ class TextTask(ABC):
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         """The units' labels and weights matter only in `training`."""
 
-    def forward(self, network: Network, inputs: Inputs, columns: Array, noise: Noise | None = None) -> Array:
+    def forward(
+        self, network: Network, inputs: Inputs, positions: Array, noise: Noise | None = None
+    ) -> Array:
         """[rows, slots, outputs]. In training there is `noise`, for dropout."""
-        return network(inputs, {self.head: columns}, noise)[self.head]
+        return network(inputs, {self.head: positions}, noise)[self.head]
 
     @abstractmethod
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
@@ -124,23 +127,13 @@ class TextTask(ABC):
 
     def sequence(
         self, first: Sequence[int], second: Sequence[int] | None = None
-    ) -> tuple["array[int]", tuple[int, int]]:
-        """The ids of `[CLS] first [SEP]` or `[CLS] first [SEP] second [SEP]`, and its segments' lengths."""
-        cls, sep = self.tokenizer.special_id("cls"), self.tokenizer.special_id("sep")
-        ids = array("i", [cls, *first, sep] if second is None else [cls, *first, sep, *second, sep])
-        first_segment = len(first) + 2 if self.tokenizer.type_ids else len(ids)
-        return ids, (first_segment, len(ids) - first_segment)
+    ) -> tuple[Any, tuple[int, int]]:
+        """The ids of one text or a pair, framed, and the lengths of its segments."""
+        return self.tokenizer.frame.around(first, second)[:2]
 
-    def cut_sequence(
-        self, first: Sequence[int], second: Sequence[int] | None = None
-    ) -> tuple["array[int]", tuple[int, int], bool]:
-        """The same within `max_len`, and whether it was cut. The longer text loses its end first."""
-        if second is None:
-            room = self.config.max_len - 2
-            return *self.sequence(first[:room]), len(first) > room
-        room = self.config.max_len - 3
-        kept = min(len(first), max(room - len(second), (room + (len(first) > len(second))) // 2))
-        return *self.sequence(first[:kept], second[: room - kept]), len(first) + len(second) > room
+    def cut_sequence(self, first: Sequence[int], second: Sequence[int] | None = None) -> Framed:
+        """The same within `max_len`, and whether it was cut."""
+        return self.tokenizer.frame.within(self.config.max_len, first, second)
 
 
 @dataclass
@@ -155,7 +148,10 @@ class Labelled:
 
 
 class LabelledTask(TextTask):
-    """And to train it and score it."""
+    """A task that can be trained and scored. docs/extending.md shows how to write one.
+
+    bertjax builds it from its `config`, the model's `tokenizer` and the user's `all_scores`.
+    """
 
     max_len: ClassVar[int] = 128
     """The default."""
@@ -198,12 +194,17 @@ class LabelledTask(TextTask):
         named = settings.text_column, settings.pair_column, settings.label_column, self.config.label_column
         answer_is_data = "answer" in map(key, (*named, *self.config.text_columns))
         verdicts = self.reads_verdicts and not (settings.literal_labels or answer_is_data)
+        has_annotators = not {"annotator", "annotationid"}.isdisjoint(columns.keys)
 
         def parse_gold(place: str, record: Record) -> Example | None:
             try:
                 return None if verdicts and is_rejected(record) else parse(place, record)
             except NoGoldLabel:
                 return None
+            except UsageError:
+                if has_annotators and not was_annotated(record):  # As in Label Studio's JSON-MIN.
+                    return None
+                raise
 
         return parse_gold
 

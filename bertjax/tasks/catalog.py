@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bertjax.config import Settings, TaskConfig, as_flags
-from bertjax.data.examples import Example
+from bertjax.config.schema import TaskConfig
+from bertjax.config.validation import Settings, as_flags
+from bertjax.data.finetuning.examples import Example
 from bertjax.errors import require
 from bertjax.tasks.base import LabelledTask
 from bertjax.tasks.choice import Choice
@@ -12,7 +13,7 @@ from bertjax.tasks.multilabel import Multilabel
 from bertjax.tasks.sequence import Classification, Regression
 from bertjax.tasks.span import Span
 from bertjax.tasks.tagging import Tagging
-from bertjax.tokenizer import Tokenizer
+from bertjax.tokenization.tokenizer import Tokenizer
 
 
 def _glue(official: str, *, pair: bool = True, classes: int = 2, header: str = "") -> type[LabelledTask]:
@@ -69,7 +70,7 @@ _registered: dict[str, type[LabelledTask]] = {}
 
 
 def register_task(name: str, task: type[LabelledTask]) -> None:
-    """Make a class usable as `task=name`. A name such as classify:mine exports as that kind."""
+    """Make the class `task` usable by `name`. A name such as classify:mine exports as that kind."""
     require(name not in TASKS, f"{name} is a built-in task. Choose another name.")
     parent = TASKS.get(name.partition(":")[0], LabelledTask)
     require(
@@ -80,10 +81,12 @@ def register_task(name: str, task: type[LabelledTask]) -> None:
 
 
 def get_task(name: str) -> type[LabelledTask]:
+    """The class of the built-in or registered task with that `name`, to subclass."""
     known = TASKS | _registered
     require(
         name in list(known),
-        f"task must be one of {', '.join(known)}, not {name!r}. Call bertjax.register_task for your own.",
+        f"task must be one of {', '.join(known)}, not {name!r}. For your own, call "
+        "bertjax.register_task, or name its module with --import.",
     )
     return known[name]
 

@@ -9,16 +9,17 @@ import numpy as np
 from jax import Array
 
 from bertjax.batch import Inputs, Targets
-from bertjax.data.bad_rows import BadRows
-from bertjax.data.columns import Columns
-from bertjax.data.examples import Example, as_text, list_in
-from bertjax.data.labels import class_name
-from bertjax.data.tables import Plain, Record
-from bertjax.data.units import Unit
+from bertjax.config.settings import TableSettings
+from bertjax.data.finetuning.bad_rows import BadRows
+from bertjax.data.finetuning.examples import Example
+from bertjax.data.finetuning.labels import class_name
+from bertjax.data.finetuning.units import Unit
+from bertjax.data.tables.cells import as_text, list_in
+from bertjax.data.tables.columns import Columns
+from bertjax.data.tables.readers import Plain, Record
 from bertjax.errors import require
-from bertjax.settings import TableSettings
+from bertjax.model.ops.losses import log_softmax_within
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
-from bertjax.tasks.losses import log_softmax_within
 
 MAX_CHOICES = 32
 _PREFIXES = "ending", "choice", "option", "answer", ""
@@ -102,10 +103,10 @@ class Choice(LabelledTask):
             ids, parts, cut = zip(
                 *[self.cut_sequence(context, next(pieces)) for _ in example.texts[1:]], strict=True
             )
-            columns = [0, *accumulate(map(len, ids[:-1]))]
+            positions = [0, *accumulate(map(len, ids[:-1]))]
             # Labels number the choices from 1, to tell the loss where each question starts.
             labels, weights = range(1, len(ids) + 1), [n == example.label for n in range(len(ids))]
-            yield Encoded([Unit(sum(ids[1:], ids[0]), sum(parts, ()), columns, labels, weights)], any(cut))
+            yield Encoded([Unit(sum(ids[1:], ids[0]), sum(parts, ()), positions, labels, weights)], any(cut))
 
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
         labels = jnp.asarray(targets.labels)

@@ -11,16 +11,16 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from bertjax.batch import Inputs
-from bertjax.data.columns import Columns
-from bertjax.data.examples import Example
-from bertjax.data.units import Unit
-from bertjax.embedder import Embedder
+from bertjax.config.settings import TextSettings
+from bertjax.data.finetuning.examples import Example
+from bertjax.data.finetuning.units import Unit
+from bertjax.data.tables.columns import Columns
 from bertjax.errors import require
 from bertjax.model.activations import get_activation
 from bertjax.model.dropout import Noise
-from bertjax.model.heads import Network
-from bertjax.model.layers import gather, last_columns, same_sequence
-from bertjax.settings import TextSettings
+from bertjax.model.embedder import Embedder
+from bertjax.model.layers import gather, last_positions, same_sequence
+from bertjax.model.network import Network
 from bertjax.tasks.base import Encoded, Parser, Prediction, TextTask, text_of
 
 
@@ -70,27 +70,31 @@ class Embedding(TextTask):
 
     @cached_property
     def _unpooled(self) -> int:
-        """How many of a sequence's first tokens the pooling leaves out: none, or [CLS] and the prompt."""
+        """How many of a sequence's first tokens the pooling leaves out: none, or all before the text."""
         if self.embedder.pools_prompt or not self.prompt:
             return 0
-        return len(self.cut_sequence(self._tokens([""])[0])[0]) - 1
+        return len(self.cut_sequence(self._tokens([""])[0])[0]) - len(self.tokenizer.frame.closing)
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         for pieces in self._tokens([each.texts[0] for each in examples]):
             ids, parts, cut = self.cut_sequence(pieces)
-            columns = range(len(ids)) if self.every_token else [min(self._unpooled, len(ids) - 1)]
-            yield Encoded([Unit(ids, parts, columns, columns, columns)], cut)
+            positions = range(len(ids)) if self.every_token else [min(self._unpooled, len(ids) - 1)]
+            yield Encoded([Unit(ids, parts, positions, positions, positions)], cut)
 
-    def forward(self, network: Network, inputs: Inputs, columns: Array, noise: Noise | None = None) -> Array:
-        """Each of `columns` is the first that its sequence pools."""
+    def forward(
+        self, network: Network, inputs: Inputs, positions: Array, noise: Noise | None = None
+    ) -> Array:
+        """Each of `positions` is the first that its sequence pools."""
         encoder = network.encoder
         if self.poolings == ("cls",) and encoder.config.causal:
-            columns = last_columns(jnp.asarray(inputs.sequence_ids), columns)
+            positions = last_positions(jnp.asarray(inputs.sequence_ids), positions)
         if self.poolings == ("cls",) and self.layers == (encoder.config.layers,):
-            vectors = encoder(inputs, columns)
+            vectors = encoder(inputs, positions)
         else:
             states = encoder.hidden_states(inputs)
-            parts = [_pool(way, states[n], inputs, columns) for n in self.layers for way in self.poolings]
+            parts = [
+                _pool(pooling, states[n], inputs, positions) for n in self.layers for pooling in self.poolings
+            ]
             vectors = jnp.concatenate(parts, -1)
         for weight, bias, activation in self.embedder.projections if self.projects else ():
             vectors = jnp.matmul(vectors, weight.T, precision="highest") + bias
@@ -106,23 +110,23 @@ class Embedding(TextTask):
 
 
 def _pool(
-    way: str, states: Float[Array, "rows length width"], inputs: Inputs, firsts: Int[Array, "rows slots"]
+    pooling: str, states: Float[Array, "rows length width"], inputs: Inputs, firsts: Int[Array, "rows slots"]
 ) -> Float[Array, "rows slots width"]:
-    """Over each sequence's tokens from its column in `firsts` on."""
+    """Over each sequence's tokens from its position in `firsts` on."""
     sequence_ids = jnp.asarray(inputs.sequence_ids)
-    if way in ("cls", "tokens"):
+    if pooling in ("cls", "tokens"):
         return gather(states, firsts)
-    if way == "lasttoken":
-        return gather(states, last_columns(sequence_ids, firsts))
+    if pooling == "lasttoken":
+        return gather(states, last_positions(sequence_ids, firsts))
     members = same_sequence(sequence_ids, firsts) & (jnp.arange(states.shape[1]) >= firsts[..., None])
-    if way == "max":  # A slot at a time, or it would hold the states once for each.
+    if pooling == "max":  # A slot at a time, or it would hold the states once for each.
         maxima = jax.lax.map(
             lambda own: jnp.where(own[..., None], states, -jnp.inf).max(1), members.swapaxes(0, 1)
         )
         return maxima.swapaxes(0, 1)
     weights = members.astype(jnp.float32)
-    if way == "weightedmean":
+    if pooling == "weightedmean":
         weights *= jnp.asarray(inputs.positions)[:, None] + 1
     total = weights.sum(-1, keepdims=True)
     sums = jnp.matmul(weights, states, precision="highest")
-    return sums / (jnp.sqrt(total) if way == "mean_sqrt_len_tokens" else total)
+    return sums / (jnp.sqrt(total) if pooling == "mean_sqrt_len_tokens" else total)

@@ -1,7 +1,9 @@
 """Any number of labels for one text or a pair. Each is a yes or a no of its own."""
 
+import statistics
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,17 +11,18 @@ import optax
 from jax import Array
 
 from bertjax.batch import Inputs, Targets
-from bertjax.config import TaskConfig
-from bertjax.data.bad_rows import BadRows
-from bertjax.data.examples import Example
-from bertjax.data.labels import class_names, folded, label_parts
-from bertjax.data.tables import Record
+from bertjax.config.schema import TaskConfig
+from bertjax.data.finetuning.bad_rows import BadRows
+from bertjax.data.finetuning.examples import Example
+from bertjax.data.finetuning.labels import class_names, folded, label_parts
+from bertjax.data.tables.readers import Record
 from bertjax.errors import require
 from bertjax.tasks.base import Encoded, Prediction, label_of, sigmoid
-from bertjax.tasks.metrics import label_set_scores
+from bertjax.tasks.scores import label_set_scores
 from bertjax.tasks.sequence import SequenceTask
 
 _THRESHOLD = 0.5
+_INDICATORS = {"0": False, "1": True, "False": False, "True": True}
 
 
 class Multilabel(SequenceTask):
@@ -32,16 +35,11 @@ class Multilabel(SequenceTask):
         return () if empty else tuple(label_parts(label_of(record, column)))
 
     def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
-        lengths, values = {len(each.label) for each in examples}, {v for each in examples for v in each.label}
-        if len(lengths) == 1 and max(lengths) > 1 and values <= {"0", "1"}:  # A 0 or a 1 for each label.
-            known = self.config.labels
-            names = known if len(known) == max(lengths) else [str(n) for n in range(max(lengths))]
-            examples = [
-                each._replace(
-                    label=tuple(name for name, on in zip(names, each.label, strict=True) if on == "1")
-                )
-                for each in examples
-            ]
+        lengths = [len(example.label) for example in examples if _is_indicators(example.label)]
+        if 2 * len(lengths) > len(examples):
+            count, known = statistics.mode(lengths), self.config.labels
+            names = known if len(known) == count else tuple(map(str, range(count)))
+            examples = bad.sifted(examples, partial(_indicated, names))
         return bad.passing(examples, self.target) if self.config.labels else examples
 
     def learn(self, examples: list[Example]) -> TaskConfig:
@@ -71,3 +69,17 @@ class Multilabel(SequenceTask):
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         guesses = [[name in each["labels"] for name in self.config.labels] for each in predictions]
         return label_set_scores(np.array([self.target(each) for each in examples]), np.array(guesses))
+
+
+def _is_indicators(parts: tuple[str, ...]) -> bool:
+    """Is it a 0 or a 1 for each label?"""
+    return len(parts) > 1 and set(parts) <= _INDICATORS.keys()
+
+
+def _indicated(names: tuple[str, ...], example: Example) -> Example:
+    require(
+        _is_indicators(example.label) and len(example.label) == len(names),
+        f"{example.place}: expected a 0 or a 1 for each of {len(names)} labels, as in the other rows.",
+    )
+    parts = zip(names, example.label, strict=True)
+    return example._replace(label=tuple(name for name, part in parts if _INDICATORS[part]))

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from bertjax.batch import Inputs, Targets
-from bertjax.config import TaskConfig
-from bertjax.data.bad_rows import BadRows
-from bertjax.data.columns import LABELS, Columns
-from bertjax.data.examples import Example
-from bertjax.data.labels import (
+from bertjax.config.schema import TaskConfig
+from bertjax.config.settings import LabelSettings, TableSettings
+from bertjax.data.finetuning.bad_rows import BadRows
+from bertjax.data.finetuning.examples import Example
+from bertjax.data.finetuning.labels import (
     Numbering,
     class_name,
     class_names,
@@ -25,13 +25,13 @@ from bertjax.data.labels import (
     marks_of_no_gold,
     with_numbers,
 )
-from bertjax.data.tables import Record
-from bertjax.data.units import Unit
+from bertjax.data.finetuning.units import Unit
+from bertjax.data.tables.columns import LABELS, Columns
+from bertjax.data.tables.readers import Record
 from bertjax.errors import UsageError, require
-from bertjax.settings import LabelSettings, TableSettings
+from bertjax.model.ops.losses import cross_entropy
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
-from bertjax.tasks.losses import cross_entropy
-from bertjax.tasks.metrics import class_scores, value_scores
+from bertjax.tasks.scores import class_scores, value_scores
 
 _PAIRS = [
     ("text", "text_pair"),
@@ -44,9 +44,15 @@ _PAIRS = [
 
 
 class SequenceTask(LabelledTask):
+    """One target for each text or pair. A subclass gives its `target`, `loss`, `decode` and `score`.
+
+    bertjax builds it from its `config`, the model's `tokenizer` and the user's `all_scores`.
+    """
+
     label_names: ClassVar[tuple[str, ...]] = LABELS
 
     def label(self, record: Record, column: str) -> Any:
+        """An example's, from its record. A UsageError makes it a bad row."""
         return class_name(label_of(record, column))
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
@@ -110,7 +116,8 @@ class Classification(SequenceTask):
             return examples
         labels = {each.label for each in examples}
         if self.config.labels:
-            marks = {each for each in ("-", "-1") if self.numbering.get(each) is None}
+            marks = marks_of_no_gold(labels) | marks_of_no_gold(self.config.labels)
+            marks = {mark for mark in marks if self.numbering.get(mark) is None}
         else:
             marks, joined = marks_of_no_gold(labels), joined_label(labels)
             for example in (each for each in examples if each.label == joined):

@@ -10,19 +10,20 @@ import numpy as np
 from jax import Array
 
 from bertjax.batch import Inputs, Targets
-from bertjax.config import TaskConfig
-from bertjax.data.bad_rows import BadRows
-from bertjax.data.columns import Columns, key
-from bertjax.data.examples import Example, as_text, is_missing, list_in, unpacked
-from bertjax.data.tables import Plain, Record
-from bertjax.data.units import Unit
-from bertjax.data.windows import tokens_within, windows, with_marks
+from bertjax.config.schema import TaskConfig
+from bertjax.config.settings import TableSettings, TextSettings
+from bertjax.data.finetuning.bad_rows import BadRows
+from bertjax.data.finetuning.examples import Example
+from bertjax.data.finetuning.units import Unit
+from bertjax.data.finetuning.windows import tokens_within, windows, with_marks
+from bertjax.data.tables.cells import as_text, is_missing, list_in, unpacked
+from bertjax.data.tables.columns import Columns, key
+from bertjax.data.tables.readers import Plain, Record
 from bertjax.errors import UsageError, require
 from bertjax.model.layers import gather
-from bertjax.settings import TableSettings, TextSettings
+from bertjax.model.ops.losses import log_softmax_within
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
-from bertjax.tasks.losses import log_softmax_within
-from bertjax.tasks.metrics import answer_scores
+from bertjax.tasks.scores import answer_scores
 
 MAX_QUESTION_TOKENS = 64
 MAX_ANSWER_TOKENS = 30
@@ -92,23 +93,25 @@ class Span(LabelledTask):
         distinct = list({each.texts[1] for each in examples})
         passages = dict(zip(distinct, self.tokenizer.locate(distinct), strict=True))
         questions = self.tokenizer.encode([each.texts[0] for each in examples])
-        limit = min(MAX_QUESTION_TOKENS, (self.config.max_len - 3) // 2)
+        frame = self.tokenizer.frame
+        room = self.config.max_len - frame.size(pair=True)
+        limit = min(MAX_QUESTION_TOKENS, room // 2)
         for example, whole in zip(examples, questions, strict=True):
             question, (ids, offsets, _) = whole[:limit], passages[example.texts[1]]
             answer = tokens_within(offsets, _locate(example)) if training and example.label else range(0)
-            found = list(windows(len(ids), self.config.max_len - 3 - len(question), self.config.stride))
-            units = []
+            found = list(windows(len(ids), room - len(question), self.config.stride))
+            units, passage_start = [], frame.second_start(len(question))
             for tokens, _ in found:
                 sequence, parts = self.sequence(question, ids[tokens.start : tokens.stop])
                 labels, weights = np.full(len(sequence), _OTHER, np.int8), np.zeros(len(sequence), np.int8)
-                # A window that lacks the answer, or part of it, should point at [CLS].
+                # A window that lacks the answer, or part of it, should point at its first token.
                 inside = answer and answer[0] in tokens and answer[-1] in tokens
                 for bit, end in (_START, 0), (_END, -1):
-                    column = len(question) + 2 + answer[end] - tokens.start if inside else 0
-                    labels[column] |= bit
-                    weights[column] += 1
+                    position = passage_start + answer[end] - tokens.start if inside else 0
+                    labels[position] |= bit
+                    weights[position] += 1
                 units.append(Unit(sequence, parts, np.arange(len(sequence), dtype=np.int16), labels, weights))  # type: ignore[arg-type]
-            yield Encoded(units, len(whole) > limit, (offsets, found, len(question) + 2))
+            yield Encoded(units, len(whole) > limit, (offsets, found, passage_start))
 
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
         labels = jnp.int32(targets.labels)

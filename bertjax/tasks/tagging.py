@@ -11,23 +11,24 @@ import numpy as np
 from jax import Array
 
 from bertjax.batch import Inputs, Targets
-from bertjax.config import TaskConfig
-from bertjax.data.annotations import was_annotated
-from bertjax.data.bad_rows import BadRows
-from bertjax.data.columns import Columns
-from bertjax.data.conll import BARE_TAG, TAG
-from bertjax.data.examples import Example, as_text, is_missing, list_in
-from bertjax.data.labels import Numbering, class_name, class_names, folded
-from bertjax.data.tables import Plain, Record
-from bertjax.data.units import Unit
-from bertjax.data.windows import UNSPACED, stripped, tokens_within, windows, with_marks
+from bertjax.config.schema import TaskConfig
+from bertjax.config.settings import TableSettings
+from bertjax.data.finetuning.bad_rows import BadRows
+from bertjax.data.finetuning.examples import Example
+from bertjax.data.finetuning.labels import Numbering, class_name, class_names, folded
+from bertjax.data.finetuning.units import Unit
+from bertjax.data.finetuning.windows import UNSPACED, stripped, tokens_within, windows, with_marks
+from bertjax.data.tables.annotations import is_rejected, was_annotated
+from bertjax.data.tables.cells import as_text, is_missing, list_in
+from bertjax.data.tables.columns import Columns
+from bertjax.data.tables.conll import BARE_TAG, TAG
+from bertjax.data.tables.readers import Plain, Record
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
-from bertjax.settings import TableSettings
+from bertjax.model.ops.losses import cross_entropy
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
-from bertjax.tasks.losses import cross_entropy
-from bertjax.tasks.metrics import entity_scores
-from bertjax.tokenizer import Located
+from bertjax.tasks.scores import entity_scores
+from bertjax.tokenization.tokenizer import Located
 
 _WITHIN_A_WORD = re.compile("(?<=[A-Za-z])[a-z]")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
@@ -105,15 +106,17 @@ class Tagging(LabelledTask):
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         located = self.tokenizer.locate([each.texts[0] for each in examples])
+        frame = self.tokenizer.frame
+        room = self.config.max_len - frame.size(pair=False)
         for example, tokens in zip(examples, located, strict=True):
             firsts, spans = _words(example, tokens)
             firsts, tags = self._targets(example, tokens, firsts) if training else (firsts, 0 * firsts)
             units = []
-            for window, own in windows(len(tokens.ids), self.config.max_len - 2, self.config.stride):
+            for window, own in windows(len(tokens.ids), room, self.config.stride):
                 mine = slice(*np.searchsorted(firsts, [own.start, own.stop]))
                 ids, parts = self.sequence(tokens.ids[window.start : window.stop])
-                columns: Any = firsts[mine] - window.start + 1
-                units.append(Unit(ids, parts, columns, tags[mine].tolist(), [1] * len(columns)))
+                positions: Any = firsts[mine] - window.start + len(frame.opening)
+                units.append(Unit(ids, parts, positions, tags[mine].tolist(), [1] * len(positions)))
             yield Encoded(units, notes=spans)
 
     def _targets(self, example: Example, tokens: Located, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -227,6 +230,8 @@ def _given_spans(text: str, given: list[Any]) -> tuple[Entity, ...]:
     """From lists of a start, an end and a label, or from dicts of those as annotation tools name them."""
     entities = []
     for each in given:
+        if isinstance(each, Mapping) and is_rejected(each):
+            continue
         try:
             start, end, kind, quoted = _span_fields(each)
             fits = 0 <= start < end <= len(text) and text[start:end].strip()

@@ -13,10 +13,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils.epath import Path
 
-from bertjax import hosts
 from bertjax.errors import UsageError, require
-from bertjax.files import is_local, read_json
 from bertjax.messages import log
+from bertjax.system import hosts
+from bertjax.system.files import is_local, read_json
 from bertjax.training.quiet import quietly
 
 Scores = dict[str, float]

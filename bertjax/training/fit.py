@@ -12,21 +12,20 @@ import jax.numpy as jnp
 from etils.epath import Path
 from jax.typing import DTypeLike
 
-from bertjax import hosts
-from bertjax.config import Cadence, OptimizerConfig, merit
+from bertjax.config.schema import Intervals, OptimizerConfig, merit
 from bertjax.messages import log
-from bertjax.reuse import reused
+from bertjax.system import hosts
 from bertjax.training import checkpoint, signals
 from bertjax.training.checkpoint import Best, Parts, Scores
-from bertjax.training.interval import Interval
 from bertjax.training.loop import Diverged, Step, Trainer, require_finite
-from bertjax.training.metrics import Record, metrics_log, read_records, save_result
-from bertjax.training.optimizer import learning_rate, make_optimizer
-from bertjax.training.profiling import profiled
-from bertjax.training.progress import Display
+from bertjax.training.optimizers.chain import learning_rate, optimizer_chain
+from bertjax.training.reporting.meter import Meter
+from bertjax.training.reporting.metrics import Record, metrics_log, read_records, save_result
+from bertjax.training.reporting.profiling import profiled
+from bertjax.training.reporting.progress import Display
 from bertjax.training.sparse import UsedRows
 from bertjax.training.step import State
-from bertjax.weights import Weights, weights_of
+from bertjax.weights import RoleOf, Weights, role_by_shape
 
 
 class Stage(NamedTuple):
@@ -46,7 +45,7 @@ class Run:
     stages: Sequence[Stage]
     config: OptimizerConfig
     seed: int
-    cadence: Cadence
+    intervals: Intervals
     ranked_by: str | None = None
     """If given, the run's result is the scored step at which this score was best, not the last."""
     loss_limit: float = math.inf
@@ -54,6 +53,7 @@ class Run:
     used: UsedRows | None = None
     dtype: DTypeLike = jnp.float32
     """Of the optimizer's matrix products."""
+    role_of: RoleOf = role_by_shape
     scored_on: str = ""
     """Names the held-out data, so that a report compares only like scores."""
     scores_start: bool = False
@@ -62,10 +62,10 @@ class Run:
     def fit(self, initial_weights: Callable[[], Weights]) -> tuple[Weights, Record]:
         """The resulting weights, whole on each host, with their step and scores and the run's speed."""
         first, last = self.stages[0].trainer, self.config.steps
-        layout, shapes = first.layout, weights_of(first.program.network)
-        optimizer = reused(
-            (self.config, str(self.dtype), layout),
-            lambda: make_optimizer(self.config, self.dtype, layout.share_out),
+        layout, shapes = first.layout, first.trained_shapes
+        optimizer = first.shared.once(
+            (self.config, self.role_of, str(self.dtype), layout),
+            lambda: optimizer_chain(self.config, self.role_of, self.dtype, layout.share_out),
         )
         narrow = self.used.narrow if self.used else dict
 
@@ -89,7 +89,7 @@ class Run:
                 best = self._start_as_best(weights) if self.scores_start else None
                 state = first.start(narrow(weights), optimizer)
                 del weights
-            weights, scores, best = self._attend(self._steps(state, optimizer, done), done, best)
+            weights, scores, best = self._log_and_save(self._steps(state, optimizer, done), done, best)
 
         step, scores = best or (last, scores)
         if step != last:
@@ -105,7 +105,7 @@ class Run:
         weights = self.stages[0].trainer.layout.place(weights)
         best = Best(0, self._score(self.stages[0], weights, 0))
         hosts.on_first(lambda: checkpoint.discard(self.folder))  # A command may have stopped after saving it.
-        with checkpoint.saving(self.folder, self.cadence.keep) as saver:
+        with checkpoint.saving(self.folder, self.intervals.keep) as saver:
             saver.save(0, {"weights": weights}, best)
         return best
 
@@ -123,42 +123,42 @@ class Run:
                 state = step.state
                 yield step
 
-    def _attend(
+    def _log_and_save(
         self, steps: Generator[Step, None, None], done: int, best: Best | None
     ) -> tuple[Weights, Scores, Best | None]:
         """Logs, scores and saves the steps as they come. Returns the last one's weights and scores."""
-        cadence, last = self.cadence, self.config.steps
+        intervals, last = self.intervals, self.config.steps
         schedule, poll = jax.jit(learning_rate(self.config)), hosts.Poll()
         with (
             signals.deferred() as caught,
-            checkpoint.saving(self.folder, cadence.keep) as saver,
+            checkpoint.saving(self.folder, intervals.keep) as saver,
             metrics_log(self.folder, done) as metrics,
-            closing(Display(done, last, metrics.earlier)) as display,
+            closing(Display(done, last, metrics.earlier, self.stages[0].trainer.shared)) as display,
             closing(steps),
         ):
-            if cadence.profile and hosts.is_first():
+            if intervals.profile and hosts.is_first():
                 steps = profiled(steps, range(done, last), metrics.board)
-            interval, timer = Interval(metrics.earlier, self.loss_limit), _Timer(cadence.save_minutes)
+            meter, timer = Meter(metrics.earlier, self.loss_limit), _Timer(intervals.save_minutes)
             for step in steps:
                 stage = next(each for each in self.stages if step.number - 1 in each.steps)
                 state, final, border = step.state, step.number == last, step.number == stage.steps.stop
-                interval.add(step)
+                meter.add(step)
                 display.advance(step.number)
                 stop, overdue = poll(caught.number, timer.rings())
                 logged, scored, saved = (
                     step.number % every == 0 or border
-                    for every in (cadence.log_every, cadence.eval_every, cadence.save_every)
+                    for every in (intervals.log_every, intervals.eval_every, intervals.save_every)
                 )
                 saved = saved or bool(stop or overdue or (scored and self.ranked_by))
                 if not (logged or scored or saved or step.number == 1):
                     continue
-                record, seconds_per_step = interval.close(step.number, stage.mfu_per_token)
+                record, seconds_per_step = meter.close(step.number, stage.mfu_per_token)
                 display.report(record, seconds_per_step)
                 saver.check()
                 if scored or saved:
                     state = self._whole(step, stage)
                 scores = self._score(stage, state.weights, step.number) if scored else {}
-                if scored and cadence.diagnostics:
+                if scored and intervals.diagnostics:
                     record["activations"] = stage.trainer.diagnose(step.state.weights, stage.steps)
                 metrics.write(record | {"lr": float(schedule(step.number - 1))} | scores, at_once=saved)
                 if self._is_best(scores, best):
@@ -169,7 +169,7 @@ class Run:
                     timer.restart()
                 if stop:
                     break
-                interval.restart_clock()
+                meter.restart_clock()
             if final and self.ranked_by:
                 saver.keep = 1
         if stop := max(hosts.exchange(caught.number)):

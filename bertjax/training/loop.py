@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
-from bertjax import hosts, runtime
 from bertjax.batch import Batch
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
-from bertjax.reuse import reused
-from bertjax.training.diagnostics import Diagnostics
+from bertjax.rounding import divide_up
+from bertjax.system import hosts, runtime
+from bertjax.training.job import Job
+from bertjax.training.reporting.diagnostics import Diagnostics
 from bertjax.training.sharding import Layout
+from bertjax.training.shared_work import SharedWork
 from bertjax.training.step import Program, Scalars, State
-from bertjax.training.task import Task
-from bertjax.weights import Weights
+from bertjax.weights import Weights, weights_of
 
 _STEPS_AHEAD = 2
 _MOST_DIAGNOSED_STEPS = 64
@@ -50,16 +50,34 @@ class Step(NamedTuple):
 
 
 class Trainer:
-    """Trains and scores `network`, which may be abstract, on a task."""
+    """Trains and scores `network`, which may be abstract, on a job."""
 
     def __init__(
-        self, network: nnx.Module, task: Task, layout: Layout, passes: int = 1, kind: Hashable = None
+        self,
+        network: Any,
+        job: Job,
+        layout: Layout,
+        microbatches: int = 1,
+        *,
+        frozen: Weights | None = None,
+        shared: SharedWork | None = None,
+        kind: Hashable = None,
     ) -> None:
-        """In a study, trainers of one `kind` have one network and loss, and share what they compile."""
-        self.task = task
-        self.layout = layout
-        self.program = reused((Program, kind or self), lambda: Program(network, task.measure, layout, passes))
-        self._score = reused((self.program, "score"), lambda: jax.jit(self.program.score))
+        """`frozen` are those of the network's weights that are not trained.
+
+        Trainers of one `kind` have one network and loss, so what one compiles serves all with that `shared`.
+        """
+        self.job, self.layout, self.shared = job, layout, shared or SharedWork()
+        self.frozen = layout.place(frozen or {})
+        self.program = self.shared.once(
+            (Program, kind or self), lambda: Program(network, job, layout, microbatches)
+        )
+        self._score = self.shared.once((self.program, "score"), lambda: jax.jit(self.program.score))
+
+    @property
+    def trained_shapes(self) -> Weights:
+        weights = weights_of(self.program.network)
+        return {name: weight for name, weight in weights.items() if name not in self.frozen}
 
     def start(self, weights: Weights, optimizer: optax.GradientTransformation) -> State:
         """The state before the first step. Training will use up `weights`."""
@@ -77,13 +95,13 @@ class Trainer:
                 started = time.perf_counter()
                 if compiled is None:
                     shapes = tuple(each.shape for each in jax.tree.leaves((state, batch)))
-                    self.program, compiled = reused(
+                    self.program, compiled = self.shared.once(
                         (self.program, optimizer, shapes), partial(self._compile, optimizer, state, batch)
                     )
                     # Only now, so that the compiler's memory is not kept too.
                     memory.enter_context(runtime.reusing_memory())
                 compile_seconds = time.perf_counter() - started
-                state, scalars = compiled(state, batch, np.uint32(seed), np.uint32(step))
+                state, scalars = compiled(state, self.frozen, batch, np.uint32(seed), np.uint32(step))
                 running.append((step + 1, scalars))
                 # Looking at an earlier step bounds the queue and finds divergence while the device works on.
                 if len(running) > _STEPS_AHEAD:
@@ -93,16 +111,16 @@ class Trainer:
             require_finite(*each)
 
     def _batch(self, step: int) -> Batch:
-        return self.layout.shard(self.task.rows, partial(self.task.batch, step))
+        return self.layout.shard(self.job.rows, partial(self.job.batch, step))
 
     def _compile(
         self, optimizer: optax.GradientTransformation, state: State, batch: Batch
     ) -> tuple[Program, Any]:
-        """The passes come from an estimate. If the compiled step does not fit, they double."""
-        memory, most = runtime.hardware().memory, -(-self.task.rows // self.layout.mesh.size)
+        """The microbatches come from an estimate. If the compiled step does not fit, they double."""
+        memory, most = runtime.hardware().memory, divide_up(self.job.rows, self.layout.mesh.size)
         while True:
             try:
-                compiled = self.program.trace(optimizer, state, batch).lower().compile()
+                compiled = self.program.trace(optimizer, state, self.frozen, batch).lower().compile()
                 fits = runtime.bytes_needed(compiled) < memory
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
@@ -111,31 +129,31 @@ class Trainer:
             if all(hosts.exchange(fits)):
                 return self.program, compiled
             require(
-                self.program.passes < most,
+                self.program.microbatches < most,
                 f"not even one row at a time fits in a device's {memory / 1e9:,.1f} GB. "
                 "Try --remat on, a larger --fsdp, or a smaller shape or length.",
             )
-            self.program = replace(self.program, passes=min(2 * self.program.passes, most))
-            log.info("The step does not fit in memory. Trying %d passes.", self.program.passes)
+            self.program = replace(self.program, microbatches=min(2 * self.program.microbatches, most))
+            log.info("The step does not fit in memory. Trying %d microbatches.", self.program.microbatches)
 
     @cached_property
     def _diagnostics(self) -> Diagnostics:
-        return reused((self.program, Diagnostics), lambda: Diagnostics(self.program))
+        return self.shared.once((self.program, Diagnostics), lambda: Diagnostics(self.program))
 
     def diagnose(self, weights: Weights, steps: range) -> dict[str, Any]:
         """The activations on the batches of the first few of `steps`."""
-        return self._diagnostics(weights, map(self._batch, steps[:_MOST_DIAGNOSED_STEPS]))
+        return self._diagnostics(weights | self.frozen, map(self._batch, steps[:_MOST_DIAGNOSED_STEPS]))
 
     def score(self, weights: Weights, rows: int, build: Callable[[np.ndarray], Batch]) -> dict[str, float]:
         """The mean of each metric over the targets of the rows that `build` makes from their numbers."""
-        size, tallies = min(self.task.rows, rows), []
+        size, tallies = min(self.job.rows, rows), []
 
         def load(first: int) -> Batch:
             # A short last batch is padded to the first one's shape, so it is not compiled anew.
             return self.layout.shard(min(size, rows - first), lambda own: build(first + own), size)
 
         for batch in map(load, range(0, rows, size)):
-            tallies.append(self._score(weights, batch))
+            tallies.append(self._score(weights | self.frozen, batch))
             if len(tallies) > _STEPS_AHEAD:
                 tallies[-1 - _STEPS_AHEAD] = jax.device_get(tallies[-1 - _STEPS_AHEAD])
         totals = {name: np.array([each[name] for each in tallies], float).sum(0) for name in tallies[0]}

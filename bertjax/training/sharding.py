@@ -1,6 +1,6 @@
 """Where arrays live. Rows are divided among all devices, and matrices among those of the `fsdp` axis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from bertjax.batch import Batch
+from bertjax.rounding import round_up
 from bertjax.weights import Weights
 
 AXES = "data", "fsdp"
@@ -114,7 +115,7 @@ class Layout:
 
         Empty rows, which weigh nothing, fill it up to `at_least` and to a multiple of the devices.
         """
-        total = -(-max(rows, at_least) // self.mesh.size) * self.mesh.size
+        total = round_up(max(rows, at_least), self.mesh.size)
         by_row = NamedSharding(self.mesh, BY_ROW)
         numbers = np.arange(total)
         own = np.unique([numbers[each] for each in by_row.addressable_devices_indices_map((total,)).values()])
@@ -129,36 +130,50 @@ class Layout:
         return jax.tree.map(spread, build(real if len(real) else numbers[:1]))
 
     def sum_over_devices(
-        self, function: Callable[..., Any], weights: Weights, by_row: Any, *shared: Any, gradients: bool
+        self,
+        function: Callable[..., Any],
+        weights: Weights,
+        by_row: Any,
+        *shared: Any,
+        gradients: Collection[str] = (),
     ) -> Any:
-        """Sums `function(weights, rows, *shared)`. With `gradients`, it gives totals and then those.
-
-        Each device runs it on its own rows, so nothing but weights and sums ever passes between them.
-        """
-        axes = {name: self._divided_axis(each) for name, each in weights.items()}
-        specs = {name: self._spec(each) for name, each in weights.items()}
+        """Sums `function(weights, rows, *shared)`: its totals, then any named weights' `gradients`."""
 
         def total(x: Any, over: tuple[str, ...]) -> Any:
-            return jax.lax.psum(x, tuple(each for each in over if self.mesh.shape[each] > 1))
+            return jax.lax.psum(x, tuple(axis for axis in over if self.mesh.shape[axis] > 1))
+
+        def summed(*arguments: Any) -> Any:
+            if not gradients:
+                return total(function(*arguments), AXES)
+            sums, by_name = function(*arguments)
+            # The gradient of a gather has summed over `fsdp` already.
+            return total(sums, AXES), {
+                name: total(gradient.part, ("data",))
+                if isinstance(gradient, _Part)
+                else total(gradient, AXES)
+                for name, gradient in by_name.items()
+            }
+
+        results = (WHOLE, {name: self._spec(weights[name]) for name in gradients}) if gradients else WHOLE
+        return self._on_each_device(summed, results, weights, by_row, *shared)
+
+    def map_rows(self, function: Callable[..., Any], weights: Weights, by_row: Any, *shared: Any) -> Any:
+        """Joins the rows that `function(weights, rows, *shared)` gives."""
+        return self._on_each_device(function, BY_ROW, weights, by_row, *shared)
+
+    def _on_each_device(
+        self, function: Callable[..., Any], results: Any, weights: Weights, by_row: Any, *shared: Any
+    ) -> Any:
+        """Each runs it on its own rows, so nothing but weights and results ever passes between them."""
+        axes = {name: self._divided_axis(weight) for name, weight in weights.items()}
 
         def on_device(own: Weights, *rest: Any) -> Any:
             parts = {name: x if (axis := axes[name]) is None else _Part(x, axis) for name, x in own.items()}
-            if not gradients:
-                return total(function(parts, *rest), AXES)
-            sums, by_name = function(parts, *rest)
-            # The gradient of a gather has summed over `fsdp` already.
-            return total(sums, AXES), {
-                name: total(each.part, ("data",)) if isinstance(each, _Part) else total(each, AXES)
-                for name, each in by_name.items()
-            }
+            return function(parts, *rest)
 
-        return jax.shard_map(
-            on_device,
-            mesh=self.mesh,
-            in_specs=(specs, BY_ROW, *[WHOLE] * len(shared)),
-            out_specs=(WHOLE, specs) if gradients else WHOLE,
-            check_vma=False,
-        )(weights, by_row, *shared)
+        specs = {name: self._spec(weight) for name, weight in weights.items()}, BY_ROW, *[WHOLE] * len(shared)
+        mapped = jax.shard_map(on_device, mesh=self.mesh, in_specs=specs, out_specs=results, check_vma=False)
+        return mapped(weights, by_row, *shared)
 
 
 def _same(x: Array) -> Array:

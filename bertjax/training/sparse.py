@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from bertjax.config import OptimizerConfig
-from bertjax.training.optimizer import learning_rate
+from bertjax.config.schema import OptimizerConfig
+from bertjax.training.optimizers.chain import learning_rate
 from bertjax.training.sharding import Layout
 from bertjax.weights import Weights
 

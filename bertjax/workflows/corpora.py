@@ -4,12 +4,13 @@ import os
 
 from etils.epath import Path
 
-from bertjax import hosts, runs
-from bertjax.data.corpus import Corpus, is_corpus
-from bertjax.data.sources import Sources, as_list, is_name
+from bertjax.config.settings import PrepareSettings
+from bertjax.data.corpus.prepared import Corpus, is_corpus
+from bertjax.data.sources.finding import Sources, as_list, is_name
 from bertjax.errors import UsageError, require
-from bertjax.settings import PrepareSettings
-from bertjax.tokenizer import Tokenizer
+from bertjax.storage import runs
+from bertjax.system import hosts
+from bertjax.tokenization.tokenizer import Tokenizer
 from bertjax.workflows.preparation import build_corpus
 
 
@@ -35,8 +36,8 @@ def open_corpus(
         prepared = any(is_name(each) and is_corpus(each) for each in names)
         require(not (all_held_out and prepared), "a corpus is scored alone. Join several with prepare.")
         train, held = ([], names) if all_held_out else (names, [])
-        chosen = settings or PrepareSettings()
-        return os.fspath(build_corpus(train, held, folder / runs.CORPUS, tokenizer, chosen, folder))
+        reading = settings or PrepareSettings()
+        return os.fspath(build_corpus(train, held, folder / runs.CORPUS, tokenizer, reading, folder))
 
     if shared:
         prepared = hosts.on_first(prepare_if_raw)

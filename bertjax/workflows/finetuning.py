@@ -1,136 +1,167 @@
 """finetune: a model and labelled examples to a run."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from etils.epath import Path
 
-from bertjax import cost, hosts, inference, resuming, runs, runtime
+from bertjax import inference
 from bertjax.bert import Bert, load
-from bertjax.config import ModelConfig, TaskConfig
-from bertjax.data.batching import Epochs
-from bertjax.data.examples import Example, chunks, fingerprint
-from bertjax.data.units import Unit
-from bertjax.files import PathLike, as_path
+from bertjax.config.defaults import finetune_model, finetune_optimizer, finetuning_intervals
+from bertjax.config.keywords import Stated, takes
+from bertjax.config.recipes import FinetuneRecipe
+from bertjax.config.schema import ModelConfig, TaskConfig
+from bertjax.config.settings import FinetuneSettings
+from bertjax.data.finetuning.batching import Epochs
+from bertjax.data.finetuning.examples import Example, chunks, fingerprint
+from bertjax.data.finetuning.units import Unit
 from bertjax.messages import log
 from bertjax.model.activations import remembered
-from bertjax.model.heads import abstract_network
-from bertjax.presets import FinetuneRecipe, finetune_cadence, finetune_model, finetune_optimizer
-from bertjax.reuse import reused
-from bertjax.settings import FinetuneSettings
+from bertjax.model.families.catalog import family_of
+from bertjax.model.network import abstract_network
+from bertjax.model.sizing import step_work
+from bertjax.storage import resuming, runs
+from bertjax.system import hosts, runtime
+from bertjax.system.files import PathLike, as_path
 from bertjax.tasks.base import LabelledTask
 from bertjax.tasks.catalog import get_task, task_for
-from bertjax.tasks.finetuning import Finetuning
+from bertjax.tasks.job import Finetuning
 from bertjax.training.fit import Run, Stage
+from bertjax.training.shared_work import SharedWork
 from bertjax.training.sparse import UsedRows
 from bertjax.weights import Weights, weights_of, with_weights
 from bertjax.workflows.devices import announce, arrange, trainer_for
-from bertjax.workflows.examples import Examples, read_examples, task_from_settings
 from bertjax.workflows.kept_heads import kept_head
+from bertjax.workflows.labelled_data import Examples, read_examples, task_from_settings
 from bertjax.workflows.starts import initial_weights, weights_fingerprint
 
-_TOKENS = "encoder.embeddings.tokens"
+
+@dataclass(frozen=True)
+class _Finetune(FinetuneSettings):
+    model: PathLike | Bert
+    """A run folder, a Hugging Face folder, a Hub name, or a model that is loaded."""
+    _: KW_ONLY
+    task: str
+    """classify, multilabel, regress, choice, squad, ner, a GLUE task such as sst2, or a registered one."""
+    train: Any
+    """Files, a list of dicts, a data frame or a Hugging Face dataset."""
+    dev: Any = None
+    """Examples that choose the best epoch. Default: a tenth of `train` is held out."""
+    out: PathLike
+    """The run's folder."""
 
 
-def finetune(
-    model: PathLike | Bert, *, task: str, train: Any, dev: Any = None, out: PathLike, **settings: Any
+@takes(_Finetune)
+def finetune(call: _Finetune, stated: Stated) -> Bert:
+    """Fine-tune a model, or resume the run that is in `out`. Returns the best epoch's model."""
+    return run_finetuning(
+        call.model, call.task, call.train, call.dev, as_path(call.out), stated, SharedWork()
+    )
+
+
+def run_finetuning(
+    model: PathLike | Bert,
+    task_name: str,
+    train: Any,
+    dev: Any,
+    folder: Path,
+    stated: Stated,
+    shared: SharedWork,
 ) -> Bert:
-    """Fine-tune in the folder `out`, or resume the run that is there. Returns the best epoch's model.
-
-    `train` and `dev` are files, or lists of dicts, data frames or Hugging Face datasets. Without `dev`, a
-    tenth of `train` is held out. `settings` are the fields of `FinetuneSettings`.
-    """
-    stated, folder = resuming.stated_in(settings, FinetuneSettings), as_path(out)
-    get_task(task)  # So that a mistake shows before a model is fetched.
+    stated = resuming.stated_in(stated)
+    get_task(task_name)  # So that a mistake shows before a model is fetched.
     runtime.set_up()
     hosts.connect(stated)
     with runs.claimed(folder):
         stored = runs.resumed(folder, runs.FINETUNING, FinetuneSettings, stated)
-        chosen = resuming.settings_of(stored, FinetuneSettings, stated)
+        settings = resuming.settings_of(stored, FinetuneSettings, stated)
         start = hosts.together(lambda: load(model))
         origin = weights_fingerprint(start)
         if stored:
-            runs.require_same(folder, {"task": {"name": task}, "start": origin})
+            runs.require_same(folder, {"task": {"name": task_name}, "start": origin})
             recipe = resuming.recipe_of(stored, FinetuneRecipe)
-            job = task_for(recipe.task, hosts.together(lambda: runs.tokenizer_of(folder, stored)))
+            task = task_for(recipe.task, hosts.together(lambda: runs.tokenizer_of(folder, stored)))
         else:
-            recipe, job = None, task_from_settings(task, start.tokenizer, start.config, chosen)
-        examples = hosts.together(lambda: read_examples(job, train, dev, chosen, learnt=bool(stored)))
-        return _train(start, origin, examples, chosen, folder, recipe)
+            recipe, task = None, task_from_settings(task_name, start.tokenizer, start.config, settings)
+        examples = hosts.together(lambda: read_examples(task, train, dev, settings, learnt=bool(stored)))
+        return _train(start, origin, examples, settings, folder, recipe, shared)
 
 
 def _train(
     start: Bert,
     origin: str,
     examples: Examples,
-    chosen: FinetuneSettings,
+    settings: FinetuneSettings,
     folder: Path,
     recipe: FinetuneRecipe | None,
+    shared: SharedWork,
 ) -> Bert:
     """`recipe` is that of a run which is resumed."""
-    job, training, held, overlapping = examples
+    task, training, held, overlapping = examples
     activation = start.network.encoder.activation
-    shape = recipe.model if recipe else finetune_model(chosen, start.config, pooled=job.head == "sequence")
-    kept = kept_head(job.config, shape, start)
+    shape = recipe.model if recipe else finetune_model(settings, start.config, pooled=task.head == "sequence")
+    kept = kept_head(task.config, shape, start, training)
     if not recipe:
-        job = task_for(_at_own_length(kept.task, start, chosen), job.tokenizer) if kept else job
-        shape = replace(shape, outputs=job.outputs, activation=remembered(activation))
+        task = task_for(_at_own_length(kept.task, start, settings), task.tokenizer) if kept else task
+        shape = replace(shape, outputs=task.outputs, activation=remembered(activation))
 
     data = {"train": fingerprint(training), "dev": fingerprint(held)}
-    units = reused((job, data["train"]), lambda: _units(job, shape, training))
-    epochs = Epochs(units, chosen.batch_size, chosen.epochs, chosen.seed, shape.width)
+    units = shared.once((task, data["train"]), lambda: _units(task, shape, training))
+    epochs = Epochs(units, settings.batch_size, settings.epochs, settings.seed, shape.width)
     if not recipe:
-        optimizer = finetune_optimizer(chosen, shape, epochs.per_epoch * chosen.epochs)
-        recipe = FinetuneRecipe(shape, job.config, optimizer, chosen.batch_size, chosen.epochs, chosen.seed)
+        optimizer = finetune_optimizer(settings, shape, epochs.per_epoch * settings.epochs)
+        recipe = FinetuneRecipe(
+            shape, task.config, optimizer, settings.batch_size, settings.epochs, settings.seed
+        )
     rows, length, slots = epochs.shape
-    way = arrange(cost.Work(shape, rows, length, predicted=0, read=slots), chosen)
-    network = abstract_network(shape, [job.head], activation=activation)
-    batches = Finetuning(job, units, epochs)
+    execution = arrange(step_work(shape, rows, length, read=slots), settings, shared)
+    network = abstract_network(shape, [task.head], activation=activation)
+    job = Finetuning(task, units, epochs, rows)
     marks: dict[str, Any] = {"start": origin} | data
-    if batches.own:
-        marks["first_loss"] = batches.sample_losses(network)
-    runs.open_run(folder, recipe, network, job.tokenizer, start.longest, chosen, **marks)
+    if job.own:
+        marks["first_loss"] = job.sample_losses(network)
+    runs.open_run(folder, recipe, network, task.tokenizer, start.longest, settings, **marks)
 
-    announce(Bert(network, job.tokenizer), way)
+    announce(Bert(network, task.tokenizer), execution)
     _announce(recipe)
     known = kept.weights if kept else _encoder_weights(start)
     # In float32, like `evaluate` and `predict`, so that all three agree.
-    predictor = reused((shape, job), lambda: inference.Predictor(network, job, "float32", None))
-    trainer = trainer_for(way, batches, (job.head,), job, activation=activation)
+    predictor = shared.once((shape, task), lambda: inference.Predictor(network, task, "float32", None))
+    trainer = trainer_for(execution, job, network, shared, task)
     stage = Stage(
         trainer,
         range(recipe.optimizer.steps),
         lambda weights, _: predictor.score(held, trainer.layout.collect(weights)),
-        None if shape.features else way.mfu_per_token,
+        None if shape.features else execution.mfu_per_token,
     )
-    tokens = batches.tokens
+    tokens, table = job.tokens, family_of(shape).token_table
     run = Run(
         folder,
         [stage],
         recipe.optimizer,
-        chosen.seed,
-        finetune_cadence(chosen, epochs.per_epoch),
-        job.ranked_by,
-        used=None if tokens is None else UsedRows(_TOKENS, known[_TOKENS], tokens, recipe.optimizer),
+        settings.seed,
+        finetuning_intervals(settings, epochs.per_epoch),
+        task.ranked_by,
+        used=None if tokens is None else UsedRows(table, known[table], tokens, recipe.optimizer),
         scored_on=data["dev"],
         scores_start=kept is not None,
     )
-    weights, result = run.fit(lambda: initial_weights(network, chosen.seed, known))
+    weights, result = run.fit(lambda: initial_weights(network, settings.seed, known))
     if best := result["step"] // epochs.per_epoch:
-        log.info("Kept epoch %d of %d, which has the best dev %s.", best, chosen.epochs, job.ranked_by)
+        log.info("Kept epoch %d of %d, which has the best dev %s.", best, settings.epochs, task.ranked_by)
     else:
-        log.warning("no epoch beat the starting model's dev %s, so that model is kept.", job.ranked_by)
-    longest = max(start.longest, job.config.max_len)
-    tuned = Bert(with_weights(network, weights), job.tokenizer, job.config, trained_len=longest)
+        log.warning("no epoch beat the starting model's dev %s, so that model is kept.", task.ranked_by)
+    longest = max(start.longest, task.config.max_len)
+    tuned = Bert(with_weights(network, weights), task.tokenizer, task.config, trained_len=longest)
     counts = {"train_examples": len(training), "dev_examples": len(held), "left_out_examples": overlapping}
     tuned.summary = counts | {"best_epoch": best} | result
     return tuned
 
 
-def _at_own_length(task: TaskConfig, start: Bert, chosen: FinetuneSettings) -> TaskConfig:
+def _at_own_length(task: TaskConfig, start: Bert, settings: FinetuneSettings) -> TaskConfig:
     """By default a model that keeps its head reads no less of a text than it did."""
     assert start.task
-    return task if chosen.max_len else replace(task, max_len=max(task.max_len, start.task.max_len))
+    return task if settings.max_len else replace(task, max_len=max(task.max_len, start.task.max_len))
 
 
 def _encoder_weights(bert: Bert) -> Weights:

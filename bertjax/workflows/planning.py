@@ -3,69 +3,78 @@
 import math
 import os
 import re
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
-from bertjax import cost, hardware
-from bertjax.config import ModelConfig, Objective
-from bertjax.data.corpus import is_corpus, read_corpus_manifest
-from bertjax.data.sources import Sources, as_list, is_name
+from bertjax.config.defaults import make_recipe
+from bertjax.config.keywords import Stated, takes
+from bertjax.config.recipes import Phase
+from bertjax.config.schema import ModelConfig
+from bertjax.config.settings import PlanSettings
+from bertjax.data.corpus.prepared import is_corpus, read_corpus_manifest
+from bertjax.data.sources.finding import Sources, as_list, is_name
 from bertjax.errors import require
-from bertjax.files import PathLike, as_path
-from bertjax.presets import Phase, make_recipe
-from bertjax.settings import PlanSettings
+from bertjax.model.activations import Activation
+from bertjax.model.sizing import encoder_parameters, pretraining_parameters
+from bertjax.objectives.catalog import DEFAULT, needs_of, objective_of, work_of
+from bertjax.system import cost, hardware, runtime
+from bertjax.system.files import PathLike, as_path
 
 if TYPE_CHECKING:
     from bertjax.bert import Bert
 
 
-def work_of(model: ModelConfig, phase: Phase) -> cost.Work:
-    """A step of the phase, taking a row to hold about two sequences."""
-    rows = phase.rows
-    predicted = rows.seq_len if rows.objective == "ltr" else math.ceil(rows.mask_rate * rows.seq_len)
-    return cost.Work(
-        model, phase.batch_size, rows.seq_len, predicted, predicted + 2 * model.pooler, phase.candidates
+@dataclass(frozen=True)
+class _Plan(PlanSettings):
+    corpus: Sources = ()
+    """What `prepare` made. Only its summary is read."""
+    _: KW_ONLY
+    out: PathLike | None = None
+    """Not used. It is here so that a call of `pretrain` needs no other change."""
+    init: "PathLike | Bert | None" = None
+    """The model whose weights the run starts from."""
+    activation: str | Activation | None = None  # type: ignore[assignment]
+
+
+@takes(_Plan)
+def plan(call: _Plan, stated: Stated) -> dict[str, Any]:
+    """Parameters, FLOPs, memory, hours and cost of `pretrain` with the same arguments. It writes nothing."""
+    settings = PlanSettings(**{name: value for name, value in stated.items() if not callable(value)})
+    devices = hardware.named(settings.accelerator) if settings.accelerator else runtime.hardware()
+    start, objective = _start(call.init)
+    summary = _summary(call.corpus)
+    known = settings.vocab_size or (start.vocab_size if start else summary.get("vocab_size"))
+    recipe = make_recipe(
+        settings, needs_of(settings.objective or objective), start, known, summary.get("tokens", math.inf)
     )
-
-
-def plan(
-    corpus: Sources = (),
-    *,
-    out: PathLike | None = None,
-    init: "PathLike | Bert | None" = None,
-    **settings: Any,
-) -> dict[str, Any]:
-    """Parameters, FLOPs, memory, hours and cost of `pretrain` with the same arguments. It writes nothing.
-
-    `settings` are the fields of `PlanSettings`. Of `corpus` it reads only the summary.
-    """
-    if callable(settings.get("activation")):
-        del settings["activation"]
-    chosen = PlanSettings.given(settings)
-    devices = hardware.named(chosen.accelerator) if chosen.accelerator else _this_machine()
-    start, objective = _start(init)
-    summary = _summary(corpus)
-    known = chosen.vocab_size or (start.vocab_size if start else summary.get("vocab_size"))
-    recipe = make_recipe(chosen, chosen.objective or objective, start, known, summary.get("tokens", math.inf))
     model = recipe.model
 
     phases: list[dict[str, Any]] = []
     for phase in recipe.phases:
-        way, steps = cost.choose(work_of(model, phase), devices, chosen), len(phase.steps)
-        seconds = way.seconds(chosen.utilisation)
+        execution, steps = cost.choose(work_of(model, phase), devices, settings), len(phase.steps)
+        seconds = execution.seconds(settings.utilisation)
         require(seconds, f"the speed of {devices.name} is not known. Name an --accelerator like it.")
         phases.append(
             {"steps": steps, "batch_size": phase.batch_size, "seq_len": phase.rows.seq_len}
-            | {"fsdp": way.fsdp, "accumulate": way.passes, "remat": way.remat, "execution": str(way)}
-            | {"bytes_per_device": way.bytes_per_device, "fits": way.fits}
-            | {"flops": steps * phase.batch_size * way.work.row_flops, "hours": steps * (seconds or 0) / 3600}
+            | {
+                "fsdp": execution.fsdp,
+                "accumulate": execution.microbatches,
+                "remat": execution.remat,
+                "execution": str(execution),
+            }
+            | {"bytes_per_device": execution.bytes_per_device, "fits": execution.fits}
+            | {
+                "flops": steps * phase.batch_size * execution.work.row_flops,
+                "hours": steps * (seconds or 0) / 3600,
+            }
         )
     hours = sum(each["hours"] for each in phases)
     tokens = sum(each["steps"] * each["batch_size"] * each["seq_len"] for each in phases)
     return {
         "accelerator": str(devices),
         "devices": devices.devices,
-        "parameters": cost.pretraining_parameters(model),
-        "encoder_parameters": cost.encoder_parameters(model),
+        "parameters": pretraining_parameters(model),
+        "encoder_parameters": encoder_parameters(model),
         "tokens": tokens,
         "epochs": tokens / summary["tokens"] if summary.get("tokens") else None,
         "flops": sum(each["flops"] for each in phases),
@@ -73,23 +82,18 @@ def plan(
         "device_bytes": devices.memory,
         "fits": all(each["fits"] for each in phases),
         "hours": hours,
-        "cost": None if chosen.price is None else hours * chosen.price,
+        "cost": None if settings.price is None else hours * settings.price,
         "phases": phases,
-        "assumptions": _assumptions(chosen, way, model.vocab_size if not known else None, recipe.phases),
+        "assumptions": _assumptions(
+            settings, execution, model.vocab_size if not known else None, recipe.phases
+        ),
     }
 
 
-def _this_machine() -> hardware.Hardware:
-    from bertjax import runtime  # JAX is imported only if it must be.
-
-    return runtime.hardware()
-
-
-def _start(init: "PathLike | Bert | None") -> tuple[ModelConfig | None, Objective]:
+def _start(init: "PathLike | Bert | None") -> tuple[ModelConfig | None, str]:
     if init is None:
-        return None, "mlm+nsp"
-    from bertjax.bert import load
-    from bertjax.tasks.pretraining import objective_of
+        return None, DEFAULT
+    from bertjax.bert import load  # It imports orbax, which takes a second.
 
     start = load(init)
     return start.config, objective_of(start.network)
@@ -106,13 +110,13 @@ def _summary(corpus: Sources) -> dict[str, Any]:
 
 
 def _assumptions(
-    chosen: PlanSettings, way: cost.Execution, guessed: int | None, phases: list[Phase]
+    settings: PlanSettings, execution: cost.Execution, guessed: int | None, phases: list[Phase]
 ) -> list[str]:
-    devices, smallest = way.hardware, min(each.batch_size for each in phases)
+    devices, smallest = execution.hardware, min(each.batch_size for each in phases)
     lines = {
-        f"Each device does {chosen.utilisation:.0%} of {(way.peak_flops or 0) / 1e12:.3g} TFLOP/s. That is "
-        "assumed, not measured, and small models or few rows a device reach less. Once a run logs its own "
-        "figure, give it as --utilisation.": True,
+        f"Each device does {settings.utilisation:.0%} of {(execution.peak_flops or 0) / 1e12:.3g} TFLOP/s. "
+        "That is assumed, not measured, and small models or few rows a device reach less. Once a run logs "
+        "its own figure, give it as --utilisation.": True,
         f"Devices exchange gradients at {cost.LINK_BYTES_PER_SECOND / 1e9:.0f} GB/s, and do not compute "
         "meanwhile.": devices.devices > 1,
         f"A batch of {smallest} rows leaves {devices.devices - smallest} devices idle. Raise --batch-size.": (
@@ -122,7 +126,8 @@ def _assumptions(
         f"Memory follows what XLA reports on a CPU. A step fits if it takes {cost.USABLE:.0%} of what JAX "
         "may use, or less.": True,
         "Starting, compiling, scoring, saving and preemptions are left out.": True,
-        f"An hour of all {devices.devices} devices costs {chosen.price or 0:g}.": chosen.price is not None,
+        f"An hour of all {devices.devices} devices costs {settings.price or 0:g}.": settings.price
+        is not None,
     }
     return [line for line, applies in lines.items() if applies]
 

@@ -4,47 +4,66 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass
 from typing import IO, Any
 
 import numpy as np
 
-from bertjax import runtime
 from bertjax.bert import Bert, load
-from bertjax.files import PathLike, as_path, new_file
+from bertjax.config.keywords import Stated, takes
+from bertjax.config.settings import EmbedSettings, PredictSettings
 from bertjax.messages import log
-from bertjax.settings import EmbedSettings
+from bertjax.system import runtime
+from bertjax.system.files import PathLike, as_path, new_file
 from bertjax.tasks.base import Prediction
 
 _SECONDS_BETWEEN_REPORTS = 30
 
 
-def predict(model: PathLike | Bert, data: Any, **settings: Any) -> Iterator[Prediction]:
-    """One prediction for each input, as they are made. `settings` are the fields of `PredictSettings`."""
-    return _with_progress(load(model).predictions(data, **settings))
+@dataclass(frozen=True)
+class _Predict(PredictSettings):
+    model: PathLike | Bert
+    """A run folder, a Hugging Face folder, a Hub name, or a model that is loaded."""
+    data: Any
+    """A list of texts, pairs or dicts, a data frame, a Hugging Face dataset or a file."""
 
 
-def embed(model: PathLike | Bert, data: Any, *, out: PathLike, **settings: Any) -> dict[str, Any]:
-    """Write the texts' vectors to a new .npy file. `settings` are the fields of `EmbedSettings`.
+@takes(_Predict)
+def predict(call: _Predict, stated: Stated) -> Iterator[Prediction]:
+    """One prediction for each input, as they are made."""
+    return _with_progress(load(call.model).predictions(call.data, **stated))
+
+
+@dataclass(frozen=True)
+class _Embed(EmbedSettings):
+    model: PathLike | Bert
+    """A run folder, a Hugging Face folder, a Hub name, or a model that is loaded."""
+    data: Any
+    """A list of texts or dicts, a data frame, a Hugging Face dataset or a file."""
+    _: KW_ONLY
+    out: PathLike
+    """The .npy file to create."""
+
+
+@takes(_Embed)
+def embed(call: _Embed, stated: Stated) -> dict[str, Any]:
+    """Write the texts' vectors to a file.
 
     With `pooling="tokens"` it holds every token's, and a .tokens.jsonl file beside it says whose they are.
     """
-    chosen, path = EmbedSettings.given(settings), as_path(out)
+    settings, path = EmbedSettings(**stated), as_path(call.out)
     with ExitStack() as files:
         vectors = files.enter_context(new_file(path))
         index = (
             files.enter_context(new_file(path.with_suffix(".tokens.jsonl")))
-            if chosen.pooling == "tokens"
+            if settings.pooling == "tokens"
             else None
         )
-        bert = load(model)
-        width, texts, rows, started = (
-            bert.embedding(chosen).width(bert.config.width),
-            0,
-            0,
-            time.perf_counter(),
-        )
+        bert = load(call.model)
+        width = bert.embedding_task(settings).width(bert.config.width)
+        texts, rows, started = 0, 0, time.perf_counter()
         _write_header(vectors, rows, width)
-        for each in _with_progress(bert.embeddings(data, **settings)):
+        for each in _with_progress(bert.embeddings(call.data, **stated)):
             vectors.write(each["vectors"].tobytes())
             if index:
                 index.write(json.dumps({"first_row": rows, "tokens": each["tokens"]}).encode() + b"\n")

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -13,47 +13,58 @@ from typing import Any
 from etils.epath import Path
 
 from bertjax import __version__
-from bertjax.data import tfds
-from bertjax.data.bundles import Chunk, Share, bundled, over_chunks, shares_of
-from bertjax.data.corpus import FORMAT_VERSION, MANIFEST, Corpus, is_corpus
-from bertjax.data.documents import READINGS, texts_in
-from bertjax.data.joining import Given, join, require_all_shards
-from bertjax.data.parts import Parts
-from bertjax.data.source import Source, no_text
-from bertjax.data.sources import Found, Sources, as_list, file_source, find_sources, is_name, is_unread
-from bertjax.data.spellings import count_spellings, summed
-from bertjax.data.tables import python_table
-from bertjax.data.vocabulary import train_tokenizer
-from bertjax.data.writer import CorpusWriter
+from bertjax.config.keywords import Stated, takes
+from bertjax.config.settings import PrepareSettings
+from bertjax.data.corpus.bundles import Chunk, Share, bundled, over_chunks, shares_of
+from bertjax.data.corpus.joining import Given, join, require_all_shards
+from bertjax.data.corpus.parts import Parts
+from bertjax.data.corpus.prepared import FORMAT_VERSION, MANIFEST, Corpus, is_corpus
+from bertjax.data.corpus.writer import CorpusWriter
+from bertjax.data.sources import tfds
+from bertjax.data.sources.finding import (
+    Found,
+    Sources,
+    as_list,
+    file_source,
+    find_sources,
+    is_name,
+    is_unread,
+)
+from bertjax.data.sources.opening import Source, no_text
+from bertjax.data.tables.readers import python_table
+from bertjax.data.text.documents import READINGS, texts_in
 from bertjax.errors import require
-from bertjax.files import PathLike, as_path, new_folder, work_folder, write_json
-from bertjax.mecab import Mecab
 from bertjax.messages import log
-from bertjax.settings import PrepareSettings
-from bertjax.tokenizer import Specials, Tokenizer
+from bertjax.system.files import PathLike, as_path, new_folder, work_folder, write_json
+from bertjax.tokenization.mecab import Mecab
+from bertjax.tokenization.tokenizer import Specials, Tokenizer
+from bertjax.tokenization.vocabulary import train_tokenizer
+from bertjax.tokenization.word_cache import count_words, summed
 
 DEFAULT_VOCAB_SIZE = 30_522
 
 
-def prepare(
-    sources: Sources,
-    *,
-    out: PathLike,
-    valid: Sources | None = None,
-    tokenizer: PathLike | Tokenizer | None = None,
-    **settings: Any,
-) -> Corpus:
-    """Tokenize `sources` into the folder `out`.
+@dataclass(frozen=True)
+class _Prepare(PrepareSettings):
+    sources: Sources
+    """Files, folders, globs, corpora, "tfds:NAME" or "demo:", or an iterable of texts or records."""
+    _: KW_ONLY
+    out: PathLike
+    """The folder to create."""
+    valid: Sources | None = None
+    """Text to score on. Default: about 5% of the documents are held out."""
+    tokenizer: PathLike | Tokenizer | None = None
+    """A model, corpus or vocab.txt whose vocabulary to reuse. Default: one is trained."""
 
-    They are files, folders, globs, prepared corpora, "tfds:NAME" or "demo:", or an iterable of texts or
-    records, such as a Hugging Face dataset. `valid` is text to score on; without it, whole documents are held
-    out. `tokenizer` names a model whose vocabulary to reuse; without it, one is trained. `settings` are the
-    fields of `PrepareSettings`. The same call again goes on where this one stopped, or returns its result.
-    """
-    chosen, train = PrepareSettings.given(settings), as_list(sources)
+
+@takes(_Prepare)
+def prepare(call: _Prepare, stated: Stated) -> Corpus:
+    """Tokenize raw text into a corpus. The same call again goes on where this one stopped, or returns it."""
+    settings, tokenizer = PrepareSettings(**stated), call.tokenizer
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = Tokenizer.load(tokenizer)
-    return build_corpus(train, [] if valid is None else as_list(valid), as_path(out), tokenizer, chosen)
+    held_out = [] if call.valid is None else as_list(call.valid)
+    return build_corpus(as_list(call.sources), held_out, as_path(call.out), tokenizer, settings)
 
 
 def build_corpus(
@@ -179,7 +190,7 @@ def _already_prepared(out: Path, origin: str, settings: PrepareSettings) -> Corp
 
 
 def _count(rules: Tokenizer, chunks: Iterable[Chunk]) -> dict[str, int]:
-    return summed(count_spellings(list(filter(None, each.passages)), rules) for each in chunks)
+    return summed(count_words(list(filter(None, each.passages)), rules) for each in chunks)
 
 
 def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -> Tokenizer:
@@ -211,7 +222,8 @@ def _describe(summary: dict[str, Any]) -> None:
         "Held out: {valid_documents:,} documents, {valid_tokens:,} tokens.",
         "Dropped: {duplicates:,} documents that repeat others." if summary["duplicates"] else "",
         "Not trained on: {copied_tokens:,} tokens that repeat held-out text."
-        * bool(summary["copied_tokens"]),
+        if summary["copied_tokens"]
+        else "",
         "Vocabulary: {vocab_size:,} tokens. [UNK] is {unknown_rate:.3%} of all the text, and "
         "{valid_unknown_rate:.3%} of what is held out.",
     ]

@@ -2,66 +2,87 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 from etils.epath import Path
 
-from bertjax import cost, hosts, resuming, runs, runtime
 from bertjax.bert import Bert, load
-from bertjax.config import as_flags
-from bertjax.data.corpus import Corpus
-from bertjax.data.rows import Rows
-from bertjax.data.sources import Sources
-from bertjax.data.statistics import Statistics
+from bertjax.config.defaults import held_out_sample, make_recipe, pretraining_intervals
+from bertjax.config.keywords import Stated, takes
+from bertjax.config.recipes import Phase, Recipe
+from bertjax.config.settings import PlanSettings, PretrainSettings
+from bertjax.config.validation import as_flags
+from bertjax.data.corpus.prepared import Corpus
+from bertjax.data.corpus.statistics import Statistics
+from bertjax.data.sources.finding import Sources
 from bertjax.errors import require
-from bertjax.files import PathLike, as_path
 from bertjax.messages import log
 from bertjax.model.activations import Activation, activation_name, get_activation, remembered
+from bertjax.model.families.catalog import family_of
 from bertjax.model.head_start import with_head_start
-from bertjax.model.heads import Network, abstract_network
-from bertjax.presets import Phase, Recipe, held_out_sample, make_cadence, make_recipe
-from bertjax.resuming import Json
-from bertjax.reuse import reused
-from bertjax.settings import PlanSettings, PretrainSettings
-from bertjax.tasks.pretraining import SCORES, Pretraining, heads_for, held_out_rows, objective_of
-from bertjax.tasks.sampling import Sampler
+from bertjax.model.network import Network, abstract_network
+from bertjax.objectives.batches import Rows, held_out_rows
+from bertjax.objectives.catalog import DEFAULT, needs_of, objective_of, objectives_in, work_of
+from bertjax.objectives.job import SCORES, Pretraining
+from bertjax.objectives.sampled_softmax import Sampler
+from bertjax.storage import resuming, runs
+from bertjax.storage.resuming import Json
+from bertjax.system import cost, hosts, runtime
+from bertjax.system.files import PathLike, as_path
 from bertjax.training import checkpoint
 from bertjax.training.fit import Run, Stage
+from bertjax.training.shared_work import SharedWork
 from bertjax.weights import Weights, weights_of, with_weights
 from bertjax.workflows.corpora import open_corpus
 from bertjax.workflows.devices import announce, arrange, network_options, trainer_for
-from bertjax.workflows.planning import work_of
 from bertjax.workflows.starts import initial_weights, weights_fingerprint
 
 _WARNED_DAYS = 14
 
 
-def pretrain(corpus: Sources, *, out: PathLike, init: PathLike | Bert | None = None, **settings: Any) -> Bert:
-    """Pretrain in the folder `out`, or resume the run that is there.
+@dataclass(frozen=True)
+class _Pretrain(PretrainSettings):
+    corpus: Sources
+    """What `prepare` made, or raw text to prepare with the defaults."""
+    _: KW_ONLY
+    out: PathLike
+    """The run's folder."""
+    init: PathLike | Bert | None = None
+    """A model whose weights to start from."""
+    activation: str | Activation | None = None  # type: ignore[assignment]
 
-    `corpus` is what `prepare` made, or raw text to prepare with the defaults. `init` is a model whose
-    weights to start from. `settings` are the fields of `PretrainSettings`; `activation` may be a function.
-    """
-    return run_pretraining(corpus, as_path(out), init, stated_with_activation(settings, PretrainSettings))
+
+@takes(_Pretrain)
+def pretrain(call: _Pretrain, stated: Stated) -> Bert:
+    """Pretrain a model, or resume the run that is in `out`. `activation` may be a function."""
+    return run_pretraining(
+        call.corpus, as_path(call.out), call.init, with_named_activation(stated), SharedWork()
+    )
 
 
-def stated_with_activation(settings: Mapping[str, Any], kind: type[PretrainSettings]) -> Json:
-    """With a name in place of any function."""
-    stated = resuming.stated_in(settings, kind)
+def with_named_activation(settings: Mapping[str, Any]) -> Json:
+    """What is stated, with a name in place of any function."""
+    stated = resuming.stated_in(settings)
     return stated | ({"activation": activation_name(stated["activation"])} if "activation" in stated else {})
 
 
 def run_pretraining(
-    corpus: Sources, folder: Path, init: PathLike | Bert | None, stated: Json, recipe: Recipe | None = None
+    corpus: Sources,
+    folder: Path,
+    init: PathLike | Bert | None,
+    stated: Json,
+    shared: SharedWork,
+    recipe: Recipe | None = None,
 ) -> Bert:
     """A new run takes `recipe` if there is one, and else that which the settings give."""
     runtime.set_up()
     hosts.connect(stated)
     with runs.claimed(folder):
         stored = runs.resumed(folder, runs.PRETRAINING, PretrainSettings, stated)
-        chosen = resuming.settings_of(stored, PretrainSettings, stated)
+        settings = resuming.settings_of(stored, PretrainSettings, stated)
         start = None if init is None else hosts.together(lambda: load(init))
         origin, tokenizer = (weights_fingerprint(start), start.tokenizer) if start else (None, None)
         start_len = start.longest if start else 0
@@ -76,46 +97,58 @@ def run_pretraining(
             )
             tokenizer = hosts.together(lambda: runs.tokenizer_of(folder, stored)) if origin else None
         elif recipe is None:  # So that a mistake shows before any text is prepared.
-            _require_used(chosen, recipe_for(chosen, start))
+            _require_used(settings, recipe_for(settings, start))
         text = open_corpus(corpus, folder, init or folder, tokenizer, shared=True)
-        recipe, tokenizer = recipe or recipe_for(chosen, start, text), tokenizer or text.tokenizer
-        ways = [arrange(work_of(recipe.model, each), chosen) for each in recipe.phases]
+        recipe, tokenizer = recipe or recipe_for(settings, start, text), tokenizer or text.tokenizer
         if stored and "activation" not in stated:
             activation = runs.activation_of(folder, stored)
         else:
             activation = activation_for(recipe, start, stated)
-        network = abstract_network(recipe.model, heads_for(recipe.rows.objective), activation=activation)
-        runs.open_run(
-            folder, recipe, network, tokenizer, start_len, chosen, corpus=text.fingerprint, init=origin
-        )
-
-        announce(Bert(network, tokenizer), ways[0])
+        network = abstract_network(recipe.model, objectives_in(recipe.rows.objective), activation=activation)
+        executions = [arrange(work_of(recipe.model, phase), settings, shared) for phase in recipe.phases]
         size, vocabulary = recipe.candidates, recipe.model.vocab_size
-        counts = reused((text.fingerprint, vocabulary), lambda: Statistics(text.train, vocabulary))
-        sampler = reused((counts, size), lambda: Sampler(counts.tokens, size)) if size else None
-        phases = zip(recipe.phases, ways, strict=True)
-        stages = [_stage(*each, text, sampler, chosen, activation) for each in phases]
-        _announce(recipe, ways, checkpoint.latest_step(folder) if hosts.is_first() else 0)
-        # Guessing gives a loss of ln(vocabulary).
-        limit = 5 * math.log(vocabulary)
-        cadence, dtype = make_cadence(chosen), network_options(ways[0])["dtype"]
-        options = {
-            "loss_limit": limit,
-            "dtype": dtype,
-            "scored_on": _scored_on(text, recipe.phases[-1], chosen),
-        }
-        run = Run(folder, stages, recipe.optimizer, chosen.seed, cadence, **options)
-        weights, result = run.fit(partial(_first_weights, network, recipe, counts, start))
+        counts = shared.once((text.fingerprint, vocabulary), lambda: Statistics(text.train, vocabulary))
+        sampler = shared.once((counts, size), lambda: Sampler(counts.tokens, size)) if size else None
+        jobs = [
+            Pretraining(
+                Rows(text.train, text.tokenizer, phase.rows), phase.batch_size, phase.steps.start, sampler
+            )
+            for phase in recipe.phases
+        ]
+        marks: Json = {"corpus": text.fingerprint, "init": origin}
+        if own_losses := jobs[0].sample_losses(network):
+            marks["first_loss"] = own_losses
+        runs.open_run(folder, recipe, network, tokenizer, start_len, settings, **marks)
+
+        announce(Bert(network, tokenizer), executions[0])
+        stages = [
+            _stage(phase, execution, job, network, text, settings, shared)
+            for phase, execution, job in zip(recipe.phases, executions, jobs, strict=True)
+        ]
+        _announce(recipe, executions, checkpoint.latest_step(folder) if hosts.is_first() else 0)
+        run = Run(
+            folder,
+            stages,
+            recipe.optimizer,
+            settings.seed,
+            pretraining_intervals(settings),
+            # Guessing gives a loss of ln(vocabulary). What it gives for a user's objective is not known.
+            loss_limit=math.inf if own_losses else 5 * math.log(vocabulary),
+            dtype=network_options(executions[0])["dtype"],
+            role_of=family_of(recipe.model).role,
+            scored_on=_scored_on(text, recipe.phases[-1], settings),
+        )
+        weights, result = run.fit(partial(_first_weights, network, recipe, counts, start, shared))
     lengths = [each.rows.seq_len for each in recipe.phases]
     bert = Bert(with_weights(network, weights), tokenizer, None, lengths[-1], max(start_len, *lengths))
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
 
 
-def recipe_for(chosen: PretrainSettings, start: Bert | None, text: Corpus | None = None) -> Recipe:
-    objective = chosen.objective or (objective_of(start.network) if start else "mlm+nsp")
+def recipe_for(settings: PretrainSettings, start: Bert | None, text: Corpus | None = None) -> Recipe:
+    objective = settings.objective or (objective_of(start.network) if start else DEFAULT)
     corpus = (None if start else len(text.tokenizer), text.summary["tokens"]) if text else ()
-    return make_recipe(chosen, objective, start.config if start else None, *corpus)
+    return make_recipe(settings, needs_of(objective), start.config if start else None, *corpus)
 
 
 def activation_for(recipe: Recipe, start: Bert | None, stated: Json) -> Activation:
@@ -124,25 +157,30 @@ def activation_for(recipe: Recipe, start: Bert | None, stated: Json) -> Activati
     return get_activation(recipe.model.activation)
 
 
-def _require_used(chosen: PretrainSettings, recipe: Recipe) -> None:
-    stated = chosen.changed("mask_rate", "mask_mix", "whole_word") if recipe.rows.objective == "ltr" else []
+def _require_used(settings: PretrainSettings, recipe: Recipe) -> None:
+    objective = recipe.rows.objective
+    stated = settings.changed("mask_rate", "mask_mix", "whole_word") if objective == "ltr" else []
     require(not stated, f"{as_flags(stated)} would do nothing here, since ltr masks nothing. Leave it out.")
 
 
-def _scored_on(text: Corpus, last: Phase, chosen: PretrainSettings) -> str:
+def _scored_on(text: Corpus, last: Phase, settings: PretrainSettings) -> str:
     rows = held_out_rows(text, last.rows.objective, last.rows.seq_len)
-    count = min(held_out_sample(chosen, last.batch_size)[1], rows.per_epoch)
+    count = min(held_out_sample(settings, last.batch_size)[1], rows.per_epoch)
     return f"{count} rows of {last.rows.seq_len} for {last.rows.objective} from {text.fingerprint}"
 
 
-def _first_weights(network: Network, recipe: Recipe, counts: Statistics, start: Bert | None) -> Weights:
+def _first_weights(
+    network: Network, recipe: Recipe, counts: Statistics, start: Bert | None, shared: SharedWork
+) -> Weights:
     seed = recipe.rows.seed
     weights = initial_weights(network, seed, weights_of(start.network) if start else {})
     if recipe.head_start is None:
         return weights
 
     def vectors(width: int) -> np.ndarray:
-        return reused((counts, width, seed), lambda: counts.word_vectors(width, np.random.default_rng(seed)))
+        return shared.once(
+            (counts, width, seed), lambda: counts.word_vectors(width, np.random.default_rng(seed))
+        )
 
     weights = with_head_start(weights, recipe.model, recipe.head_start, counts.tokens, vectors)
     # Another processor's linear algebra would round them otherwise.
@@ -151,20 +189,19 @@ def _first_weights(network: Network, recipe: Recipe, counts: Statistics, start: 
 
 def _stage(
     phase: Phase,
-    way: cost.Execution,
+    execution: cost.Execution,
+    job: Pretraining,
+    network: Network,
     text: Corpus,
-    sampler: Sampler | None,
-    chosen: PretrainSettings,
-    activation: Activation,
+    settings: PretrainSettings,
+    shared: SharedWork,
 ) -> Stage:
-    objective = phase.rows.objective
-    rows, length = Rows(text.train, text.tokenizer, phase.rows), phase.rows.seq_len
-    held_out, sample = held_out_rows(text, objective, length), held_out_sample(chosen, phase.batch_size)
-    task = Pretraining(rows, phase.batch_size, phase.steps.start, sampler)
-    trainer = trainer_for(way, task, heads_for(objective), sampler, activation=activation)
+    objective, length, rows = phase.rows.objective, phase.rows.seq_len, job.source
+    held_out, sample = held_out_rows(text, objective, length), held_out_sample(settings, phase.batch_size)
+    trainer = trainer_for(execution, job, network, shared, (objective, job.sampler))
     epochs = len(phase.steps) * phase.batch_size / rows.per_epoch
     shape = f"{len(phase.steps):,} steps of {phase.batch_size} x {length} tokens ({epochs:,.2f} epochs)"
-    log.info(f"Then: {shape}, {way}." if phase.steps.start else f"Training: {objective}, {shape}.")
+    log.info(f"Then: {shape}, {execution}." if phase.steps.start else f"Training: {objective}, {shape}.")
     for part, each in ("training", rows), ("held-out", held_out):
         if each.planner.pairs and each.planner.dominated and not phase.steps.start:
             log.info(
@@ -174,18 +211,18 @@ def _stage(
         trainer,
         phase.steps,
         lambda weights, final: trainer.score(weights, min(sample[final], held_out.per_epoch), held_out.batch),
-        way.mfu_per_token,
+        execution.mfu_per_token,
     )
 
 
-def _announce(recipe: Recipe, ways: list[cost.Execution], done: int) -> None:
+def _announce(recipe: Recipe, executions: list[cost.Execution], done: int) -> None:
     line = "Optimizer: {optimizer}, peak rate {lr:g} after {warmup_steps:,} steps, decay {weight_decay:g}."
     log.info("%s Dropout: %g.", line.format_map(vars(recipe.optimizer)), recipe.model.dropout)
     left = [len(range(max(done, each.steps.start), each.steps.stop)) for each in recipe.phases]
-    seconds = [way.seconds(PlanSettings.utilisation) for way in ways]
+    seconds = [execution.seconds(PlanSettings.utilisation) for execution in executions]
     days = sum(steps * (each or 0) for steps, each in zip(left, seconds, strict=True)) / 86_400
     if days >= _WARNED_DAYS:
         log.warning(
-            f"this run will take roughly {days / 7:,.0f} weeks on {ways[0].hardware}. `bertjax plan` gives "
-            "the time on other devices. Ctrl-C saves and stops, and the run can go on there."
+            f"this run will take roughly {days / 7:,.0f} weeks on {executions[0].hardware}. `bertjax plan` "
+            "gives the time on other devices. Ctrl-C saves and stops, and the run can go on there."
         )

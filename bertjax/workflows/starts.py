@@ -7,7 +7,7 @@ import numpy as np
 
 from bertjax.bert import Bert
 from bertjax.messages import log
-from bertjax.model.heads import Network, random_weights
+from bertjax.model.network import Network, random_weights
 from bertjax.weights import Weights, weights_of
 
 

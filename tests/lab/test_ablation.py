@@ -8,8 +8,8 @@ import pytest
 
 import bertjax as bj
 from bertjax import cli
-from bertjax.lab.studies import STUDIES, arms_of
-from bertjax.model.heads import abstract_network, random_weights
+from bertjax.lab.arms import STUDIES, arms_of
+from bertjax.model.network import abstract_network, random_weights
 from bertjax.training.loop import Trainer
 from tests.helpers import SMALL_RUN, command, files_of, finish, flags, toy_sentence, wait_until
 

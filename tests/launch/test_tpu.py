@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from bertjax.training.metrics import read_records
+from bertjax.training.reporting.metrics import read_records
 from tests.helpers import (
     SMALL_RUN,
     assert_trees_close,

@@ -4,8 +4,8 @@ import pytest
 from flax import nnx
 
 import bertjax as bj
-from bertjax import cost
-from bertjax.model.heads import abstract_network
+from bertjax.model.network import abstract_network
+from bertjax.model.sizing import encoder_parameters
 from bertjax.weights import weights_of
 from tests.helpers import lively_network
 
@@ -20,7 +20,7 @@ encode = nnx.jit(lambda encoder, *arguments: encoder(*arguments))
 def test_parameter_count_is_the_published_one(size, published):
     config = bj.model_config(size)
     assert sum(each.size for each in weights_of(abstract_network(config, [])).values()) == published
-    assert cost.encoder_parameters(config) == published
+    assert encoder_parameters(config) == published
 
 
 def test_initial_weights_are_a_normal_cut_at_two_deviations():

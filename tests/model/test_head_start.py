@@ -6,10 +6,10 @@ import torch
 import transformers
 
 import bertjax as bj
-from bertjax.config import HeadStart
-from bertjax.data.statistics import word_vectors
+from bertjax.config.schema import HeadStart
+from bertjax.data.corpus.statistics import word_vectors
 from bertjax.model.head_start import with_head_start
-from bertjax.model.heads import abstract_network, random_weights
+from bertjax.model.network import abstract_network, random_weights
 from bertjax.weights import with_weights
 from tests.helpers import toy_tokenizer
 

@@ -12,10 +12,10 @@ import transformers
 from sklearn.metrics import f1_score
 
 import bertjax as bj
-from bertjax.config import TaskConfig
-from bertjax.data.batching import Epochs
-from bertjax.data.units import lay_out
-from bertjax.settings import LabelSettings
+from bertjax.config.schema import TaskConfig
+from bertjax.config.settings import LabelSettings
+from bertjax.data.finetuning.batching import Epochs
+from bertjax.data.finetuning.units import lay_out
 from bertjax.tasks.catalog import task_for
 from bertjax.weights import weights_of
 from tests.helpers import assert_trees_close, lively_bert, toy_sentence, toy_tokenizer
@@ -267,7 +267,7 @@ def test_the_parts_of_a_given_word_are_trained_on_only_within_an_entity():
         [{"tokens": ["a.b", "o'bri"], "tags": ["O", "B-PER"]}], LabelSettings()
     ).examples
     ((unit,),) = (each.units for each in task.encode(examples, training=True))
-    assert list(unit.columns) == [1, 4, 5, 6]
+    assert list(unit.positions) == [1, 4, 5, 6]
     assert [TAGS[::-1][each] for each in unit.labels] == ["O", "B-PER", "I-PER", "I-PER"]
 
 

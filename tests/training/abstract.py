@@ -11,32 +11,39 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 import bertjax as bj
-from bertjax import cost, runtime
-from bertjax.model.heads import abstract_network
-from bertjax.presets import make_recipe
-from bertjax.settings import PretrainSettings
-from bertjax.tasks.pretraining import Pretraining
-from bertjax.tasks.sampling import Sampler
+from bertjax.config.defaults import make_recipe
+from bertjax.config.settings import PretrainSettings
+from bertjax.model.families.catalog import family_of
+from bertjax.model.network import abstract_network
+from bertjax.objectives.catalog import needs_of, work_of
+from bertjax.objectives.job import Pretraining
+from bertjax.objectives.sampled_softmax import Sampler
+from bertjax.system import cost, runtime
+from bertjax.training.optimizers.chain import optimizer_chain
 from bertjax.training.sharding import BY_ROW, Layout
 from bertjax.training.step import Program, State
 from bertjax.weights import weights_of
 from bertjax.workflows.devices import network_options
-from bertjax.workflows.planning import work_of
 from tests.helpers import numbered_split
 
 
-def chosen_way(hardware, **settings):
-    chosen = PretrainSettings(**settings)
-    recipe = make_recipe(chosen, "mlm+nsp", None)
-    return cost.choose(work_of(recipe.model, recipe.phases[0]), hardware, chosen)
+def recipe_of(**settings):
+    return make_recipe(PretrainSettings(**settings), needs_of("mlm+nsp"), None)
 
 
-def traced_step(way, layout, optimizer="adamw"):
+def chosen_execution(hardware, **settings):
+    recipe = recipe_of(**settings)
+    return cost.choose(work_of(recipe.model, recipe.phases[0]), hardware, PretrainSettings(**settings))
+
+
+def traced_step(execution, layout, optimizer="adamw"):
     """The step as `pretrain` would build it, and its state."""
-    work, dtype = way.work, network_options(way)["dtype"]
-    optimizer = bj.make_optimizer(bj.OptimizerConfig(optimizer=optimizer), dtype, layout.share_out)
-    sampler = Sampler(np.ones(work.model.vocab_size), work.candidates) if work.candidates else None
-    network = abstract_network(work.model, ["mlm", "nsp"], **network_options(way))
+    work, dtype = execution.work, network_options(execution)["dtype"]
+    config, role = bj.OptimizerConfig(optimizer=optimizer), family_of(work.model).role
+    optimizer = optimizer_chain(config, role, dtype, layout.share_out)
+    candidates = recipe_of(layers=work.model.layers, width=work.model.width, recipe="fast").candidates
+    sampler = Sampler(np.ones(work.model.vocab_size), candidates) if config.optimizer == "muon" else None
+    network = abstract_network(work.model, ["mlm", "nsp"], **network_options(execution))
     weights = weights_of(network)
     state = layout.abstract(State(weights, jax.eval_shape(optimizer.init, weights)))
     rows = bj.Rows(*numbered_split([[25] * 80] * 3), bj.RowConfig(seq_len=work.length))
@@ -45,15 +52,15 @@ def traced_step(way, layout, optimizer="adamw"):
         lambda each: jax.ShapeDtypeStruct((work.rows, *each.shape[1:]), each.dtype, sharding=by_row),
         rows.batch(np.arange(1)),
     )
-    return Program(network, Pretraining(rows, 0, sampler=sampler).measure, layout, way.passes).trace(
-        optimizer, state, batch
-    ), state
+    return Program(
+        network, Pretraining(rows, work.rows, sampler=sampler), layout, execution.microbatches
+    ).trace(optimizer, state, {}, batch), state
 
 
 if __name__ == "__main__":
     for each in sys.argv[2:]:
         settings = ast.literal_eval(each)
-        way = chosen_way(runtime.hardware(), **settings)
+        execution = chosen_execution(runtime.hardware(), **settings)
         optimizer = "muon" if settings.get("recipe") == "fast" else "adamw"
-        compiled = traced_step(way, Layout.of_all_hosts(way.fsdp), optimizer)[0].lower().compile()
+        compiled = traced_step(execution, Layout.of_all_hosts(execution.fsdp), optimizer)[0].lower().compile()
         print(compiled.as_text() if sys.argv[1] == "text" else runtime.bytes_needed(compiled))

@@ -6,14 +6,15 @@ import jax
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
-from bertjax import cost, hardware
+from bertjax.model.sizing import pretraining_parameters
+from bertjax.system import hardware
 from bertjax.training.sharding import AXES, Layout
 from tests.helpers import command, finish
-from tests.training.abstract import chosen_way, traced_step
+from tests.training.abstract import chosen_execution, traced_step
 
 
-def layout_of(way):
-    shape = way.hardware.devices // way.fsdp, way.fsdp
+def layout_of(execution):
+    shape = execution.hardware.devices // execution.fsdp, execution.fsdp
     return Layout(AbstractMesh(shape, AXES, (AxisType.Auto,) * 2))
 
 
@@ -21,8 +22,8 @@ def layout_of(way):
 def test_the_whole_step_lowers_for_a_tpu_slice_with_its_state_divided(monkeypatch, size, chips):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     settings = {"size": size, "batch_size": 256, "seq_len": 512, "attention_dropout": 0, "fsdp": chips}
-    way = chosen_way(hardware.named(f"v5e-{chips}"), **settings)
-    step, state = traced_step(way, layout_of(way))
+    execution = chosen_execution(hardware.named(f"v5e-{chips}"), **settings)
+    step, state = traced_step(execution, layout_of(execution))
     program = step.lower(lowering_platforms=("tpu",)).as_text()
     assert f"mhlo.num_partitions = {chips}" in program
     assert "splash_mha_fwd" in program and "splash_mha_dkv" in program
@@ -32,13 +33,15 @@ def test_the_whole_step_lowers_for_a_tpu_slice_with_its_state_divided(monkeypatc
 
     held = sum(4 * math.prod(each.sharding.shard_shape(each.shape)) for each in jax.tree.leaves(state))
     # Vectors stay whole. They are a thousandth of the weights.
-    assert 1 / chips < held / (12 * cost.pretraining_parameters(way.work.model)) < 1 / chips + 0.002
+    assert 1 / chips < held / (12 * pretraining_parameters(execution.work.model)) < 1 / chips + 0.002
 
 
 def test_the_fast_recipe_lowers_for_a_pod_with_muon_shared_out(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    way = chosen_way(hardware.named("v5e-64"), size="mini", recipe="fast", batch_size=256, fsdp=8)
-    program = traced_step(way, layout_of(way), "muon")[0].lower(lowering_platforms=("tpu",)).as_text()
+    execution = chosen_execution(hardware.named("v5e-64"), size="mini", recipe="fast", batch_size=256, fsdp=8)
+    program = (
+        traced_step(execution, layout_of(execution), "muon")[0].lower(lowering_platforms=("tpu",)).as_text()
+    )
     assert "splash_mha_fwd" in program and "x30592x" not in program
     # 18 square matrices go to 16 chips, and 8 wide ones to 8.
     assert '"data"=4, "fsdp"=16' in program and re.search(r"sharding_constraint.*8x256x1024", program)
@@ -47,15 +50,22 @@ def test_the_fast_recipe_lowers_for_a_pod_with_muon_shared_out(monkeypatch):
 def test_the_whole_step_lowers_for_gpus(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     # JAX asks cuDNN for its version before it lowers that kernel.
-    way = replace(chosen_way(hardware.named("h100-8"), size="mini", fsdp=2, accumulate=2), fused=False)
-    program = traced_step(way, layout_of(way))[0].lower(lowering_platforms=("cuda",)).as_text()
+    execution = replace(
+        chosen_execution(hardware.named("h100-8"), size="mini", fsdp=2, accumulate=2), fused=False
+    )
+    program = traced_step(execution, layout_of(execution))[0].lower(lowering_platforms=("cuda",)).as_text()
     assert "x30592xbf16>" in program and "all_gather" in program
 
 
 def test_the_program_does_not_grow_with_the_layers_of_a_deep_model():
     def products(layers):
-        way = chosen_way(hardware.named("v5e-8"), layers=layers)
-        return traced_step(way, layout_of(way))[0].lower(lowering_platforms=("tpu",)).as_text().count("dot_")
+        execution = chosen_execution(hardware.named("v5e-8"), layers=layers)
+        return (
+            traced_step(execution, layout_of(execution))[0]
+            .lower(lowering_platforms=("tpu",))
+            .as_text()
+            .count("dot_")
+        )
 
     assert products(24) == products(48) <= products(2)
 

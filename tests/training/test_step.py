@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -6,15 +7,15 @@ import torch
 import transformers
 
 import bertjax as bj
-from bertjax import runtime
 from bertjax.batch import Batch, Targets
-from bertjax.tasks.pretraining import Pretraining
+from bertjax.objectives.job import Pretraining
+from bertjax.system import runtime
 from bertjax.training.loop import Trainer
-from bertjax.training.metrics import read_records
+from bertjax.training.reporting.metrics import read_records
 from bertjax.training.sharding import Layout
-from bertjax.weights import weights_of
+from bertjax.weights import weights_of, with_weights
 from tests.helpers import TINY_HUB_MODEL, assert_trees_close, command, finish, sequences
-from tests.training.gradients import gradients_of, packed_rows, small_network
+from tests.training.gradients import FROZEN, contrast_gradients, gradients_of, packed_rows, small_network
 
 NO_DROPOUT = {"dropout": 0, "attention_dropout": 0}
 
@@ -52,16 +53,53 @@ def plain():
     return gradients_of(small_network(layers=3), packed_rows().batch(range(13)))
 
 
-@pytest.mark.parametrize(("passes", "options"), [(3, {}), (1, {"remat": True}), (1, {"scan": True})])
-def test_passes_remat_and_scan_leave_the_loss_and_gradients_as_they_are(plain, passes, options):
+@pytest.mark.parametrize(("microbatches", "options"), [(3, {}), (1, {"remat": True}), (1, {"scan": True})])
+def test_microbatches_remat_and_scan_leave_the_loss_and_gradients_as_they_are(plain, microbatches, options):
     network = small_network(layers=3, options=options)
-    assert_trees_close(gradients_of(network, packed_rows().batch(range(13)), passes), plain, 2e-5)
+    assert_trees_close(gradients_of(network, packed_rows().batch(range(13)), microbatches), plain, 2e-5)
 
 
-def test_eight_devices_give_the_loss_and_gradients_of_one_also_with_fsdp(plain, tmp_path):
+@pytest.fixture(scope="module")
+def contrast():
+    """Taken directly, with no step around the network."""
+    network = small_network(heads=["mlm", "contrast"], pooler=False)
+    rows = packed_rows("mlm+contrast")
+    inputs, targets = rows.batch(range(13))
+
+    def loss(weights):
+        positions = {head: wanted.positions for head, wanted in targets.items()}
+        logits = with_weights(network, weights)(inputs, positions, bj.Noise.for_step(3, 7, np.arange(13)))
+        means = {
+            f"{head}_loss": jnp.average(
+                rows.objectives[head].loss(logits[head], wanted), weights=wanted.weights
+            )
+            for head, wanted in targets.items()
+        }
+        return means["mlm_loss"] + 2 * means["contrast_loss"], means
+
+    (total, means), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(weights_of(network))
+    return {"loss": total} | means | gradients
+
+
+def without_frozen(gradients):
+    return {name: gradient for name, gradient in gradients.items() if not name.startswith(FROZEN)}
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+def test_a_loss_over_the_whole_batch_is_exact_in_any_number_of_microbatches(contrast, microbatches):
+    assert_trees_close(contrast_gradients(microbatches=microbatches), contrast, 5e-5)
+
+
+def test_frozen_weights_get_no_gradient_and_change_no_other(plain):
+    found = gradients_of(small_network(layers=3), packed_rows().batch(range(13)), 2, frozen=FROZEN)
+    assert_trees_close(found, without_frozen(plain), 2e-5)
+
+
+def test_eight_devices_give_the_loss_and_gradients_of_one_also_with_fsdp(plain, contrast, tmp_path):
     finish(command(tmp_path, module="tests.training.gradients", devices=8))
     for name in "copies", "fsdp":
         assert_trees_close(dict(np.load(tmp_path / f"{name}.npz")), plain, 2e-5)
+    assert_trees_close(dict(np.load(tmp_path / "contrast.npz")), without_frozen(contrast), 5e-5)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
@@ -148,7 +186,7 @@ def test_a_step_that_turns_out_not_to_fit_is_divided_further(monkeypatch):
     needs, (_, _, whole) = iter([2**60, 0, 2**60]), first_step()
     monkeypatch.setattr(runtime, "bytes_needed", lambda _: next(needs))
     trainer, _, step = first_step()
-    assert trainer.program.passes == 2
+    assert trainer.program.microbatches == 2
     assert_trees_close(step.state.weights, whole.state.weights, 1e-5)
     with pytest.raises(bj.UsageError, match="not even one row"):
         first_step(rows=1)

@@ -4,8 +4,8 @@ import torch
 import transformers
 
 import bertjax as bj
-from bertjax.tasks.pretraining import held_out_rows
-from bertjax.training.metrics import read_records
+from bertjax.objectives.batches import held_out_rows
+from bertjax.training.reporting.metrics import read_records
 from tests.helpers import TINY_HUB_MODEL, lively_network, sequences
 
 

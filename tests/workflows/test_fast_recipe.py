@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import bertjax as bj
-from bertjax.training.metrics import read_records
+from bertjax.training.reporting.metrics import read_records
 from tests.helpers import SMALL_RUN, WORDS, assert_trees_close, cut_back, finish, flags, hosts, weights
 
 FAST = SMALL_RUN | {"recipe": "fast", "layers": 2, "width": 64, "candidates": 24, "precision": "float32"}

@@ -14,13 +14,13 @@ from etils.epath import Path
 
 import bertjax as bj
 from bertjax.cli import main
-from bertjax.config import TaskConfig
+from bertjax.config.schema import TaskConfig
+from bertjax.config.settings import FinetuneSettings
 from bertjax.inference import Predictor
-from bertjax.settings import FinetuneSettings
 from bertjax.training import checkpoint
-from bertjax.training.metrics import read_records
+from bertjax.training.reporting.metrics import read_records
 from bertjax.weights import weights_of
-from bertjax.workflows.examples import read_examples, task_from_settings
+from bertjax.workflows.labelled_data import read_examples, task_from_settings
 from tests.helpers import (
     TINY_HUB_MODEL,
     WORDS,
@@ -266,7 +266,7 @@ def test_an_own_task_trains_through_its_forward_and_sees_true_token_ids(tmp_path
 
 def test_a_folder_with_several_splits_is_refused_in_python_and_on_the_command_line(tuned, tmp_path, capsys):
     (data := tmp_path / "data").mkdir()
-    for name in "train.csv", "Dev_matched.csv", "test.csv":
+    for name in "train.csv", "Dev_matched.csv", "testb.csv":
         pd.DataFrame(reviews(20)).to_csv(data / name)
     with pytest.raises(bj.UsageError, match=r"several splits: .*Dev_matched.csv, .*train.csv"):
         bj.finetune(tuned[0], train=data, out=tmp_path / "run", **QUICK)
@@ -275,7 +275,7 @@ def test_a_folder_with_several_splits_is_refused_in_python_and_on_the_command_li
         with pytest.raises(SystemExit):
             main(list(map(str, words)))
         assert "several splits" in capsys.readouterr().err
-    assert bj.evaluate(tuned[0], [data / "Dev_matched.csv", data / "test.csv"])["examples"] == 40
+    assert bj.evaluate(tuned[0], [data / "Dev_matched.csv", data / "testb.csv"])["examples"] == 40
 
 
 def test_no_dev_examples_tokens_are_trained_on_however_they_are_spelt(start, messages):
@@ -291,6 +291,8 @@ def test_no_dev_examples_tokens_are_trained_on_however_they_are_spelt(start, mes
     assert split(train, shouted[:10])[0] == [each["text"] for each in train[10:]]
     assert f"Left out 10 of the {len(train)} training examples" in messages()
     assert len(split(train, shouted[:10], keep_overlap=True)[0]) == len(train)
+    longer = [each | {"text": "bada " * 6 + each["text"]} for each in train[:3]]
+    assert len(split(train[3:] + longer[:2], longer[2:], max_len=8)[0]) == len(train[3:])
     training, held = split(train + shouted, None)
     assert held and not set(training) & set(held)
 
@@ -329,6 +331,25 @@ def test_a_later_table_is_read_by_the_columns_that_training_read(start, tmp_path
     bj.finetune(start, task="classify", train=records, out=tmp_path, epochs=1)
     bert = bj.load(tmp_path)
     assert bert.predict([{"text": "kida y", "review": "moni z"}]) == bert.predict(["moni z"])
+    np.testing.assert_array_equal(
+        bert.embed([{"text": "kida y", "review": "moni z"}]), bert.embed(["moni z"])
+    )
+
+
+def test_a_kept_head_gives_values_in_the_new_labels_units(tmp_path):
+    stars = lively_bert(TaskConfig("regress", 64, shift=3.0, scale=2.0))
+    texts = list({each["text"] for each in reviews(60)})
+    shares = [found["value"] / 5 for found in stars.predict(texts)]
+    records = [{"text": text, "label": share} for text, share in zip(texts, shares, strict=True)]
+    tuned = bj.finetune(stars, train=records, out=tmp_path, **QUICK | {"task": "regress"})
+    assert tuned.summary["best_epoch"] == 0
+    np.testing.assert_allclose([found["value"] for found in tuned.predict(texts)], shares, atol=1e-4)
+
+
+def test_a_test_file_labelled_minus_one_and_one_does_not_lose_its_negatives():
+    with pytest.raises(bj.UsageError, match='the label "-1" is not among'):
+        records = [{"text": "bada", "label": label} for label in (-1, 1)]
+        bj.evaluate(lively_bert(TaskConfig("classify", 32, labels=("0", "1"))), records)
 
 
 def test_a_run_reloads_with_the_closure_that_it_trained_with(tmp_path):

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bertjax as bj
-from bertjax import hardware
 from bertjax.cli import main
+from bertjax.system import hardware
 from tests.helpers import SMALL_RUN, command, finish, flags
 
 CASES = {
@@ -62,14 +62,14 @@ def test_the_papers_largest_batch_fits_on_any_device(accelerator, size):
 
 
 def test_what_memory_needs_is_chosen_unless_it_is_stated():
-    def way(**settings):
+    def execution(**settings):
         (phase,) = bj.plan(**{"batch_size": 256, "accelerator": "v5e-8"} | settings)["phases"]
         return phase["fsdp"], phase["accumulate"], phase["remat"], phase["fits"]
 
-    assert way(size="base") == (1, 1, False, True)
-    assert way(size="base", seq_len=512) == (1, 2, False, True)
-    assert way(size="large", seq_len=4096) == (2, 8, True, True)
-    assert way(size="large", seq_len=512, fsdp=1, accumulate=1, remat="off") == (1, 1, False, False)
+    assert execution(size="base") == (1, 1, False, True)
+    assert execution(size="base", seq_len=512) == (1, 2, False, True)
+    assert execution(size="large", seq_len=4096) == (2, 8, True, True)
+    assert execution(size="large", seq_len=512, fsdp=1, accumulate=1, remat="off") == (1, 1, False, False)
 
 
 @settings(derandomize=True, deadline=None)

@@ -10,7 +10,7 @@ import transformers
 
 import bertjax as bj
 from bertjax.cli import main
-from bertjax.config import TaskConfig
+from bertjax.config.schema import TaskConfig
 from bertjax.tasks import base
 from tests.helpers import SMALL_RUN, lively_bert, toy_sentence
 
@@ -126,6 +126,7 @@ def test_embedding_overwrites_nothing_and_leaves_nothing_half_written(model, tmp
         (TaskConfig("regress", 32, pair=False), [("bada", "kida")], "the model reads one text"),
         (TaskConfig("regress", 32), [("bada", "kida"), "moni"], "row 2: the text is missing"),
         (TaskConfig("regress", 32), ["moni", ("bada", "kida")], "row 1: the text is missing"),
+        (TaskConfig("regress", 32), ["moni", np.float32("nan")], "row 2: the text is missing"),
         (TaskConfig("regress", 32), ["moni", None], "row 2: the text is missing"),
         (TaskConfig("regress", 32), pandas.DataFrame({"text": ["a", np.nan]}), "row 2: the text is missing"),
         (

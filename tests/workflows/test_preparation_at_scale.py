@@ -13,10 +13,10 @@ import pandas
 import pytest
 
 import bertjax as bj
-from bertjax.data import bundles, parts
-from bertjax.data.parts import Part
-from bertjax.data.writer import CorpusWriter
-from bertjax.files import WORK
+from bertjax.data.corpus import bundles, parts
+from bertjax.data.corpus.parts import Part
+from bertjax.data.corpus.writer import CorpusWriter
+from bertjax.system.files import WORK
 from tests.helpers import SMALL_RUN, command, finish, texts, toy_text, wait_until
 
 DOCUMENTS = toy_text().strip().split("\n\n")
@@ -182,7 +182,7 @@ def test_duplicates_are_dropped_and_held_out_text_is_never_trained_on(tmp_path, 
 
 
 def test_pretrain_takes_several_corpora_that_overlap(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("bertjax.data.writer._COPIED_SENTENCES", 7)
+    monkeypatch.setattr("bertjax.data.corpus.writer._COPIED_SENTENCES", 7)
     first, second = (
         bj.prepare(each, valid=held, out=tmp_path / name, tokenizer=corpus.tokenizer)
         for name, each, held in [

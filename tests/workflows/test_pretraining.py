@@ -10,9 +10,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bertjax as bj
-from bertjax import runtime
+from bertjax.system import runtime
 from bertjax.training.fit import Run
-from bertjax.training.metrics import read_records
+from bertjax.training.reporting.metrics import read_records
 from tests.helpers import (
     SMALL_RUN,
     WORDS,

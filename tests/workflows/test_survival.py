@@ -12,7 +12,7 @@ import pytest
 
 import bertjax as bj
 from bertjax.training import checkpoint
-from bertjax.training.metrics import read_records
+from bertjax.training.reporting.metrics import read_records
 from bertjax.training.sharding import Layout
 from tests.helpers import (
     SMALL_RUN,
@@ -104,7 +104,7 @@ def test_ctrl_c_in_python_saves_and_the_run_goes_on_to_the_same_bits(run, corpus
         if step == 13:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr("bertjax.training.progress.Display.advance", interrupt)
+    monkeypatch.setattr("bertjax.training.reporting.progress.Display.advance", interrupt)
     with pytest.raises(KeyboardInterrupt):
         bj.pretrain(corpus, out=tmp_path, **SMALL_RUN)
     assert saved_steps(tmp_path) == [5, 10, 13]

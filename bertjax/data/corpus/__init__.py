@@ -1,0 +1,1 @@
+"""Building a corpus on all cores, and opening one."""

@@ -1,0 +1,1 @@
+"""Kinds of encoder, one file each."""

@@ -1,0 +1,1 @@
+"""Products, kernels and losses, as functions of arrays."""

@@ -1,0 +1,58 @@
+"""Fused attention, which never holds a row's scores in memory. No kernel has dropout."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from bertjax.model.layers import all_positions, visibility
+
+Heads = Float[Array, "rows length heads depth"]
+Kernel = Callable[[Heads, Heads, Heads, Int[Array, "rows length"], bool], Heads]
+"""From scaled queries, keys, values, sequence ids and whether it is causal."""
+
+
+def _lengthened(arrays: tuple[Array, ...], multiple: int) -> list[Array]:
+    """With more columns, which form a sequence of their own. The last array is the sequence ids."""
+    return [
+        jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple), *[(0, 0)] * (x.ndim - 2)], constant_values=fill)
+        for x, fill in zip(arrays, (0, 0, 0, -1), strict=True)
+    ]
+
+
+def splash(
+    query: Heads, key: Heads, value: Heads, sequence_ids: Array, causal: bool, interpret: bool = False
+) -> Heads:
+    """For TPUs. With `interpret` it runs anywhere, slowly."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as pallas
+
+    *inputs, ids = _lengthened((query, key, value, sequence_ids), 128)
+    length = ids.shape[1]
+    block = next(each for each in (512, 384, 256, 128) if length % each == 0)
+    mask = (pallas.CausalMask if causal else pallas.FullMask)((length, length))
+    kernel = pallas.make_splash_mha_single_device(
+        pallas.MultiHeadMask([mask] * query.shape[2]),
+        block_sizes=pallas.BlockSizes(
+            block, block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True
+        ),
+        interpret=interpret,
+    )
+    output = jax.vmap(kernel)(*(each.swapaxes(1, 2) for each in inputs), pallas.SegmentIds(ids, ids))
+    return output.swapaxes(1, 2)[:, : query.shape[1]]
+
+
+def cudnn(
+    query: Heads, key: Heads, value: Heads, sequence_ids: Array, causal: bool, interpret: bool = False
+) -> Heads:
+    """For NVIDIA GPUs from Ampere on. With `interpret`, XLA stands in for the library."""
+    q, k, v, ids = _lengthened((query, key, value, sequence_ids), 8)
+    mask = visibility(ids, all_positions(ids), causal)[:, None]
+    output = jax.nn.dot_product_attention(
+        q, k, v, mask=mask, scale=1.0, implementation="xla" if interpret else "cudnn"
+    )
+    return output[:, : query.shape[1]]
+
+
+KERNELS: dict[str, Kernel] = {"tpu": splash, "gpu": cudnn}

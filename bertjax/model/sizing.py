@@ -1,0 +1,42 @@
+"""A model's parameters and a step's arithmetic, from its shape alone."""
+
+from functools import partial
+
+from bertjax.config.schema import ModelConfig
+from bertjax.model.families.catalog import family_of
+from bertjax.system.cost import Work
+
+
+def encoder_parameters(model: ModelConfig) -> int:
+    costs = family_of(model).costs(model)
+    return model.layers * costs.layer_parameters + costs.other_parameters
+
+
+def pretraining_parameters(model: ModelConfig) -> int:
+    return encoder_parameters(model) + family_of(model).pretraining_head_parameters(model)
+
+
+def training_flops(model: ModelConfig, length: int, predicted: int, last_layer: int, logits: int = 0) -> int:
+    """Matrix-product FLOPs to train on one row, with the last layer at `last_layer` positions only."""
+    layer = partial(family_of(model).layer_multiplications, model, length)
+    words = predicted * model.width * (model.width + (logits or model.vocab_size))
+    # Two FLOPs a multiply-add, and the backward pass costs twice the forward.
+    return 6 * ((model.layers - 1) * layer(length) + layer(last_layer) + words)
+
+
+def step_work(
+    model: ModelConfig, rows: int, length: int, read: int, predicted: int = 0, candidates: int = 0
+) -> Work:
+    """Heads `read` some of a row's positions. At `predicted` ones they score all words, or `candidates`."""
+    costs = family_of(model).costs(model)
+    return Work(
+        model,
+        rows,
+        length,
+        parameters=encoder_parameters(model),
+        stack_parameters=model.layers * costs.layer_parameters,
+        layer_vectors=costs.layer_vectors,
+        attention_maps=costs.attention_maps,
+        row_logits=predicted * (candidates or model.vocab_size),
+        row_flops=training_flops(model, length, predicted, read, candidates),
+    )

@@ -1,0 +1,1 @@
+"""What a network is pretrained to do. One file an objective."""

@@ -1,0 +1,85 @@
+"""The objectives by name. A run's are joined by plus signs, as in mlm+nsp."""
+
+from bertjax.config.defaults import Needs
+from bertjax.config.recipes import Phase
+from bertjax.config.schema import ModelConfig
+from bertjax.errors import require
+from bertjax.model.heads import HEADS
+from bertjax.model.network import Network
+from bertjax.model.sizing import step_work
+from bertjax.objectives.base import Objective, WordObjective
+from bertjax.objectives.left_to_right import LeftToRight
+from bertjax.objectives.masked_words import MaskedWords
+from bertjax.objectives.next_sentence import NextSentence
+from bertjax.system.cost import Work
+
+BUILT_IN: dict[str, type[Objective]] = {"mlm": MaskedWords, "nsp": NextSentence, "ltr": LeftToRight}
+DEFAULT = "mlm+nsp"
+_registered: dict[str, type[Objective]] = {}
+
+
+def register_objective(name: str, objective: type[Objective]) -> None:
+    """Make the class `objective` usable by `name`, as in `objective="mlm+name"`.
+
+    Register it again before you load or resume such a run.
+    """
+    require(
+        isinstance(name, str) and name.isidentifier(), f"an objective's name must be a word, not {name!r}."
+    )
+    require(
+        name in _registered or name not in (*BUILT_IN, *HEADS, "train"),
+        f"{name} is a name that bertjax uses. Choose another.",
+    )
+    require(
+        isinstance(objective, type) and issubclass(objective, Objective),
+        f"{name} must be a subclass of bertjax.Objective.",
+    )
+    _registered[name] = objective
+    if objective.head is None:
+        HEADS[name] = objective.make_head
+
+
+def objectives_in(names: str) -> dict[str, type[Objective]]:
+    """By the name of the head that each trains."""
+    known, found = BUILT_IN | _registered, {}
+    for name in names.split("+"):
+        require(
+            name in known,
+            f"objective must be one of {', '.join(known)}, or several joined by +, not {name!r}. For your "
+            "own, call bertjax.register_objective, or name its module with --import.",
+        )
+        head = known[name].head or name
+        require(head not in found, f"two objectives in {names} train the head {head}. Choose one.")
+        found[head] = known[name]
+    return found
+
+
+def is_own(objective: type[Objective]) -> bool:
+    return objective not in BUILT_IN.values()
+
+
+def needs_of(names: str) -> Needs:
+    objectives = objectives_in(names).values()
+    return Needs(
+        names,
+        pairs=any(objective.pairs for objective in objectives),
+        pooler=any(objective.pooled for objective in objectives),
+        causal=any(objective.causal for objective in objectives),
+    )
+
+
+def objective_of(network: Network) -> str:
+    """The objectives for which it has heads. One without any gets the default."""
+    own = [name for name in network.heads if name in _registered]
+    if network.encoder.config.causal:
+        return "+".join(["ltr", *own])
+    built_in = [name for name in ("mlm", "nsp") if name in network.heads]
+    return "+".join(built_in + own) if own or built_in == ["mlm"] else DEFAULT
+
+
+def work_of(model: ModelConfig, phase: Phase) -> Work:
+    """A step of the phase."""
+    rows, objectives = phase.rows, objectives_in(phase.rows.objective).values()
+    read = sum(objective.positions_read(rows) for objective in objectives)
+    predicted = sum(each.positions_read(rows) for each in objectives if issubclass(each, WordObjective))
+    return step_work(model, phase.batch_size, rows.seq_len, read, predicted, phase.candidates)

@@ -1,0 +1,17 @@
+"""Whole numbers rounded up, mostly so that arrays have few shapes."""
+
+
+def divide_up(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return divide_up(value, multiple) * multiple
+
+
+def next_power(value: int, base: int) -> int:
+    """The smallest power of `base` that is at least `value`."""
+    power = 1
+    while power < value:
+        power *= base
+    return power

@@ -1,0 +1,1 @@
+"""Runs on disk, and models in other libraries' formats."""

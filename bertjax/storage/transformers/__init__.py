@@ -1,0 +1,1 @@
+"""Hugging Face model folders, in both directions, from one table of names."""

@@ -1,0 +1,117 @@
+"""Exporting a model as a folder that transformers loads."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from etils.epath import Path
+from safetensors import numpy as safetensors
+
+from bertjax.config.schema import TaskConfig
+from bertjax.errors import UsageError, require
+from bertjax.messages import log
+from bertjax.model.activations import built_in_name
+from bertjax.model.families.catalog import family_of
+from bertjax.model.network import Network
+from bertjax.storage.transformers.names import (
+    ACTIVATIONS,
+    OWN_KEY,
+    PROBLEM_TYPES,
+    TASK_CLASSES,
+    head_mark,
+    head_name,
+    oriented,
+    their_name,
+)
+from bertjax.system.files import new_folder, write_json
+from bertjax.tokenization.tokenizer import Tokenizer
+from bertjax.weights import weights_of
+
+
+def export(
+    network: Network,
+    tokenizer: Tokenizer,
+    task: TaskConfig | None,
+    longest: int,
+    folder: Path,
+    write_more: Callable[[Path], None] | None = None,
+) -> None:
+    config, family = network.encoder.config, family_of(network.encoder.config)
+    _require_expressible(network)
+    require(
+        not task or task.kind in TASK_CLASSES, "transformers has no head for this task. Name yours KIND:NAME."
+    )
+    heads = [name for name in network.heads if f"heads.{name}.dense" in family.module_names]
+    if own := [name for name in network.heads if name not in heads]:
+        log.info("transformers has no place for the head of %s, so that is left out.", ", ".join(own))
+    kind = TASK_CLASSES[task.kind][0] if task else _pretraining_class(heads, config.causal)
+    settings = {
+        "model_type": family.model_type,
+        "architectures": [family.class_prefix + kind],
+        "hidden_act": _their_activation(network),
+        "pad_token_id": tokenizer.special_id("pad"),
+        **{theirs: getattr(config, ours) for ours, theirs in family.config_names.items()},
+    }
+    tensors = {}
+    for name, array in weights_of(network).items():
+        if name.startswith(("encoder.", *(f"heads.{head}." for head in heads))):
+            prefix = family.encoder_prefix if heads and name.startswith("encoder.") else ""
+            tensors[prefix + their_name(family, name)] = oriented(name, array)
+    if task and task.kind == "regress":
+        weight, bias = (head_name(family, task.kind, leaf) for leaf in ("weight", "bias"))
+        tensors[weight], tensors[bias] = tensors[weight] * task.scale, tensors[bias] * task.scale + task.shift
+    if task:
+        settings |= _task_settings(task, head_mark(family, task.kind, tensors))
+    # So that transformers cuts a text where bertjax does, and no sooner where bertjax uses windows.
+    limit = task.max_len if task and "sequence" in network.heads else longest
+    with new_folder(folder, "config.json") as staging:
+        (staging / "model.safetensors").write_bytes(safetensors.save(tensors, {"format": "pt"}))
+        tokenizer.save(staging, max_len=limit)
+        write_json(staging / "config.json", settings)
+        if write_more:
+            write_more(staging)
+
+
+def _their_activation(network: Network) -> str:
+    if name := built_in_name(network.encoder.activation):
+        return ACTIVATIONS[name][0]
+    raise UsageError(
+        f"transformers cannot express the activation {network.encoder.config.activation}, and another would "
+        f"change the model's outputs. These can be exported: {', '.join(ACTIVATIONS)}."
+    )
+
+
+def _require_expressible(network: Network) -> None:
+    config = network.encoder.config
+    for present, part in [
+        (config.bilstm, "a BiLSTM"),
+        (config.features not in ((), (config.layers,)), "a head on other layers than the last"),
+        (config.causal and "sequence" in network.heads, "a head on a left-to-right model's last token"),
+    ]:
+        require(
+            not present, f"transformers' BERT cannot express {part}. Use this model with bertjax predict."
+        )
+
+
+def _pretraining_class(heads: list[str], causal: bool) -> str:
+    return {
+        (): "Model",
+        ("mlm",): "LMHeadModel" if causal else "ForMaskedLM",
+        ("nsp",): "ForNextSentencePrediction",
+        ("mlm", "nsp"): "ForPreTraining",
+    }[tuple(sorted(heads))]
+
+
+def _task_settings(task: TaskConfig, mark: int) -> dict[str, Any]:
+    elsewhere = "labels", "shift", "scale", "gives_logit", "score_function"
+    own = {name: value for name, value in asdict(task).items() if name not in elsewhere}
+    settings: dict[str, Any] = {OWN_KEY: {"head": mark, "task": own}}
+    labels = task.labels or (("value",) if task.kind == "regress" else ())
+    if labels:
+        settings["id2label"] = dict(enumerate(labels))
+        settings["label2id"] = {label: number for number, label in enumerate(labels)}
+    if task.kind in PROBLEM_TYPES and not task.gives_logit:
+        settings["problem_type"] = PROBLEM_TYPES[task.kind]
+    if task.score_function:
+        settings["sentence_transformers"] = {"activation_fn": task.score_function}
+    return settings

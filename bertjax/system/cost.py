@@ -1,0 +1,190 @@
+"""The memory and time that a step takes, and the best way to divide it among devices."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+
+from bertjax.config.schema import ModelConfig
+from bertjax.config.settings import RunSettings
+from bertjax.errors import require
+from bertjax.system.hardware import Hardware
+
+USABLE = 0.85
+"""The share of a device's memory that an estimate may take."""
+LINK_BYTES_PER_SECOND = 100e9
+_CPU_CORE_FLOPS = 200e9
+"""A guess at one core's peak in bfloat16, for want of a maker's figure."""
+_CPU_MICROBATCH_BYTES = 2**29
+"""On a CPU, a microbatch that is larger than this and than the weights only costs memory."""
+_UNROLLED_LAYERS = 12
+
+
+@dataclass(frozen=True)
+class Work:
+    """One training step."""
+
+    model: ModelConfig
+    rows: int
+    length: int
+    parameters: int
+    stack_parameters: int
+    """Those of them that are in the layers."""
+    layer_vectors: int
+    """For each token, the width of the vectors that a layer keeps for the backward pass."""
+    attention_maps: int
+    """In a layer: how many scores each pair of tokens has."""
+    row_logits: int
+    row_flops: int
+
+
+@dataclass(frozen=True)
+class Execution:
+    """One way to do that work."""
+
+    work: Work
+    hardware: Hardware
+    bfloat16: bool
+    fused: bool
+    fsdp: int = 1
+    microbatches: int = 1
+    remat: bool = False
+
+    @property
+    def scan(self) -> bool:
+        """A loop compiles far sooner than its layers written out, and runs a little slower.
+
+        It also keeps XLA from recomputing all layers at once, which would save no memory.
+        """
+        return self.remat or self.work.model.layers > _UNROLLED_LAYERS
+
+    @property
+    def device_rows(self) -> int:
+        return -(-self.work.rows // self.hardware.devices)
+
+    @property
+    def microbatch_rows(self) -> int:
+        return -(-self.device_rows // self.microbatches)
+
+    @property
+    def state_bytes(self) -> int:
+        """Weights and Adam's two moments, on each device."""
+        return 12 * self.work.parameters // self.fsdp
+
+    @property
+    def activation_bytes(self) -> float:
+        """Of one microbatch. Here and in `bytes_per_device`, factors are fitted to XLA's figures on a CPU."""
+        model, length = self.work.model, self.work.length
+        per_unit, per_score = (22, 8) if self.scan else (13.5, 6) if self.bfloat16 else (18.5, 7.3)
+        vectors = per_unit * self.work.layer_vectors
+        scores = 2 * length if self.fused else per_score * self.work.attention_maps * length
+        if self.remat:
+            per_token = 4 * model.width * model.layers + vectors + 0.45 * scores
+        else:
+            per_token = model.layers * (vectors + scores)
+        return self.microbatch_rows * (length * per_token + 6.2 * self.work.row_logits)
+
+    @property
+    def bytes_per_device(self) -> int:
+        divided, summed = self.fsdp > 1, self.microbatches > 1
+        weights, layers = self.work.parameters, self.work.stack_parameters
+        tables = weights - layers
+        gradients = 4 * (tables + layers / (self.fsdp if self.scan else 1))
+        # Rounded or gathered, and kept for the backward pass.
+        copies = 3.2 * weights if (self.bfloat16 or divided) and not self.remat else 0
+        stacked_and_summed = ((6.8 * layers if self.scan else 0) + (4 * weights if summed else 0)) / self.fsdp
+        gathered_tables = tables * (9.7 if summed else 3.8) if divided else 0
+        # Gradients grow while activations are freed, so the peak lies between the larger and their sum.
+        peak = (gradients**2.5 + (self.activation_bytes + copies) ** 2.5) ** 0.4
+        return round(self.state_bytes + stacked_and_summed + gathered_tables + peak)
+
+    @property
+    def fits(self) -> bool:
+        return self.bytes_per_device <= USABLE * self.hardware.memory
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of one device, in this precision. A TPU makes a float32 product from six in bfloat16."""
+        hardware = self.hardware
+        if hardware.platform == "cpu":
+            fast = self.bfloat16 and hardware.bfloat16
+            return _CPU_CORE_FLOPS * (os.cpu_count() or 1) / hardware.devices / (1 if fast else 2)
+        slowdown = 1 if self.bfloat16 or not hardware.bfloat16 else 6 if hardware.platform == "tpu" else 15
+        return hardware.peak_flops and hardware.peak_flops / slowdown
+
+    @property
+    def mfu_per_token(self) -> float | None:
+        """The share of the makers' peak that one token a second uses. Recomputation does not count."""
+        peak = self.hardware.peak_flops
+        return peak and self.work.row_flops / self.work.length / (peak * self.hardware.devices)
+
+    def __str__(self) -> str:
+        features = {
+            "bfloat16" if self.bfloat16 else "float32": True,
+            "fused attention": self.fused,
+            f"FSDP over {self.fsdp}": self.fsdp > 1,
+            f"{self.microbatches} microbatches a step": self.microbatches > 1,
+            "rematerialised": self.remat,
+        }
+        return ", ".join(name for name, present in features.items() if present)
+
+    def seconds(self, utilisation: float) -> float | None:
+        """Its arithmetic, empty rows and recomputation included, and then its exchange of gradients."""
+        if not self.peak_flops:
+            return None
+        flops = self.microbatches * self.microbatch_rows * self.work.row_flops * (4 / 3 if self.remat else 1)
+        exchanges = 0 if self.hardware.devices == 1 else self.microbatches if self.fsdp > 1 else 1
+        # Each of a weight's four bytes is sent twice.
+        sent = exchanges * 8 * self.work.parameters
+        return flops / (self.peak_flops * utilisation) + sent / LINK_BYTES_PER_SECOND
+
+
+def choose(work: Work, hardware: Hardware, settings: RunSettings) -> Execution:
+    """The fastest way that fits, as far as the settings leave it open. If none does, the smallest."""
+    bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and hardware.bfloat16)
+    fusable = hardware.platform != "cpu" and hardware.bfloat16 and not work.model.attention_dropout
+    execution = Execution(
+        work, hardware, bfloat16, fused=fusable and bfloat16 and settings.attention == "auto"
+    )
+    execution = replace(execution, fsdp=_fsdp(execution, settings.fsdp))
+
+    most = execution.device_rows
+    stated = settings.accumulate and min(settings.accumulate, most)
+    smallest = replace(execution, microbatches=stated or most)
+    execution = replace(
+        execution, remat=settings.remat == "on" or (settings.remat == "auto" and not smallest.fits)
+    )
+    if stated:
+        return replace(execution, microbatches=stated)
+    fewest = next((n for n in _microbatch_counts(most) if _suits(replace(execution, microbatches=n))), most)
+    # A few more are better if they divide the rows evenly.
+    return replace(
+        execution, microbatches=next((n for n in range(fewest, 2 * fewest) if most % n == 0), fewest)
+    )
+
+
+def _fsdp(execution: Execution, stated: int | None) -> int:
+    """Whole copies need no gathering, so the state is divided only to leave most of the memory for rows."""
+    devices = execution.hardware.devices
+    options = [n for n in range(1, devices + 1) if devices % n == 0]
+    require(
+        stated is None or stated in options,
+        f"fsdp {stated} does not divide the {devices} device{'s' * (devices > 1)}.",
+    )
+    # A matrix is divided only if one of its sides is a multiple.
+    useful = [n for n in options if execution.work.model.width % n == 0]
+    return stated or next(
+        (n for n in useful if execution.state_bytes / n <= execution.hardware.memory / 8), useful[-1]
+    )
+
+
+def _microbatch_counts(rows: int) -> list[int]:
+    """Those that give microbatches of different sizes."""
+    small = range(1, math.isqrt(rows) + 2)
+    return sorted({min(n, rows) for n in small} | {-(-rows // n) for n in small})
+
+
+def _suits(execution: Execution) -> bool:
+    lean = execution.hardware.platform != "cpu" or execution.activation_bytes <= max(
+        _CPU_MICROBATCH_BYTES, execution.state_bytes
+    )
+    return execution.fits and lean

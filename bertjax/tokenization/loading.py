@@ -1,0 +1,200 @@
+"""Reading a tokenizer from the files that transformers, or Google's BERT, has written."""
+
+import json
+import unicodedata
+from dataclasses import replace
+from typing import Any
+
+from etils.epath import Path
+
+from bertjax.errors import UsageError, require
+from bertjax.system.files import PathLike, as_path, read_settings
+from bertjax.system.hub import model_folder
+from bertjax.tokenization.mecab import is_japanese, mecab_of
+from bertjax.tokenization.tokenizer import (
+    CONTINUATION,
+    MAX_WORD_CHARACTERS,
+    WORD_CUTTER,
+    AddedToken,
+    Specials,
+    Tokenizer,
+)
+
+_JSON_FILES = "tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"
+FILES = "vocab.txt", *_JSON_FILES
+_BERT_CLASSES = "BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"
+_GENERIC_CLASSES = "PreTrainedTokenizer", "TokenizersBackend"
+"""These follow tokenizer.json. BERT's take only its tokens, and their rules from tokenizer_config.json."""
+_RULES = "do_lower_case", "strip_accents", "tokenize_chinese_chars"
+Json = dict[str, Any]
+
+
+def read_tokenizer(source: PathLike) -> Tokenizer:
+    path = as_path(source)
+    if path.exists() and not path.is_dir():
+        require(path.suffix == ".txt", f"{path} is not a vocab.txt file. Give the model's folder.")
+        if path.name != "vocab.txt":
+            return _assemble(path, _read_vocabulary(path), {}, {}, {})
+        source = path.parent
+    folder = model_folder(source, FILES)
+    pipeline, settings, added, special = (read_settings(folder / name) for name in _JSON_FILES)
+    if "added_tokens_decoder" not in settings:  # Which took that file's place.
+        settings |= special
+    require(
+        settings.get("truncation_side", "right") == "right",
+        f"the tokenizer of {source} has truncation_side left, and bertjax cuts a text's end.",
+    )
+    pipeline = {} if is_japanese(settings) else pipeline
+    rules = _japanese_rules(source, settings) if is_japanese(settings) else _rules(source, pipeline, settings)
+    if pipeline and _class_of(settings) in _GENERIC_CLASSES:
+        settings = {name: value for name, value in settings.items() if name not in _RULES}
+    if pipeline:
+        vocabulary = {number: token for token, number in pipeline["model"]["vocab"].items()}
+    else:
+        require((folder / "vocab.txt").exists(), f"{source} has no vocab.txt or tokenizer.json.")
+        vocabulary = _read_vocabulary(folder / "vocab.txt")
+    extra = _added_tokens(vocabulary, added, settings, pipeline)
+    tokenizer = _assemble(source, vocabulary, extra, settings, _normalizers(pipeline)[-1])
+    return replace(
+        tokenizer,
+        **rules,
+        split_specials=bool(settings.get("split_special_tokens")),
+        type_ids=_gives_type_ids(settings),
+    )
+
+
+def _read_vocabulary(path: Path) -> dict[int, str]:
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text.") from None
+    # Not splitlines: some vocabularies hold U+2028 as a token.
+    return dict(enumerate(text.replace("\r\n", "\n").rstrip("\n").split("\n")))
+
+
+def _class_of(settings: Json) -> str:
+    return (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
+
+
+def _gives_type_ids(settings: Json) -> bool:
+    if "model_input_names" in settings:
+        return "token_type_ids" in settings["model_input_names"]
+    return _class_of(settings) not in ("DistilBertTokenizer", *_GENERIC_CLASSES)
+
+
+def _normalizers(pipeline: Json) -> list[Json]:
+    normalizer = pipeline.get("normalizer") or {}
+    return normalizer.get("normalizers") or [normalizer]
+
+
+def _japanese_rules(source: PathLike, settings: Json) -> Json:
+    mecab, lowercase = mecab_of(source, settings), bool(settings.get("do_lower_case"))
+    basic = {"strip_accents": lowercase and not mecab, "compose": not mecab}
+    return {"mecab": mecab, "lowercase": lowercase, "split_cjk": False} | basic
+
+
+def _rules(source: PathLike, pipeline: Json, settings: Json) -> Json:
+    """Where a WordPiece tokenizer differs from BERT's in a way that bertjax has. Any other is refused."""
+
+    def require_plain(condition: bool, found: object) -> None:
+        require(
+            condition, f"{source} has a tokenizer of another kind ({found}). bertjax reads BERT's WordPiece."
+        )
+
+    if not pipeline:
+        require_plain(_class_of(settings) in _BERT_CLASSES, _class_of(settings))
+        return {}
+    model, splitter = pipeline.get("model") or {}, pipeline.get("pre_tokenizer") or {}
+    normalizers = [each.get("type") for each in _normalizers(pipeline)]
+    cuts = splitter == json.loads(WORD_CUTTER.__getstate__())
+    require_plain(
+        model.get("type", "WordPiece") == "WordPiece"  # Early files do not name it.
+        and normalizers in (["BertNormalizer"], ["NFC", "BertNormalizer"])
+        and (splitter.get("type") == "BertPreTokenizer" or cuts),
+        " + ".join(filter(None, [model.get("type"), *normalizers, splitter.get("type")])),
+    )
+    if _class_of(settings) in _GENERIC_CLASSES:
+        found = model | _normalizers(pipeline)[-1] | {"pair": _pair_template(pipeline)}
+        usual = {
+            "continuing_subword_prefix": CONTINUATION,
+            "max_input_chars_per_word": MAX_WORD_CHARACTERS,
+            "clean_text": True,
+            "pair": "*0 A0 *0 B1 *1",
+        }
+        for name, value in usual.items():
+            require_plain(found.get(name, value) == value, f"{name}={found.get(name)!r}")
+    return {"cut_long_words": cuts} | ({"compose": True} if "NFC" in normalizers else {})
+
+
+def _pair_template(pipeline: Json) -> str:
+    """Each part of a framed pair with its segment. A star is a special token."""
+    framer = pipeline.get("post_processor") or {}
+    if framer.get("type") == "BertProcessing":
+        return "*0 A0 *0 B1 *1"
+    parts = [part for each in framer.get("pair", ()) for part in each.items()]
+    return " ".join(f"{part['id'] if kind == 'Sequence' else '*'}{part['type_id']}" for kind, part in parts)
+
+
+def _content(token: str | Json) -> str:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _added_tokens(vocabulary: dict[int, str], added: Json, settings: Json, pipeline: Json) -> dict[int, Json]:
+    """By id, from each of the places where some version of transformers keeps them."""
+    tokens: dict[int, Json] = {number: {"content": token} for token, number in added.items()}
+    named = [settings.get("bos_token"), settings.get("eos_token")]
+    for name in "additional_special_tokens", "extra_special_tokens":
+        listed = settings.get(name) or []
+        named += listed.values() if isinstance(listed, dict) else listed
+    special = set(map(_content, filter(None, named)))
+    for number, token in (vocabulary | {number: token for token, number in added.items()}).items():
+        if token in special:
+            tokens[number] = {"content": token, "special": True, "normalized": False}
+    tokens |= {int(number): each for number, each in settings.get("added_tokens_decoder", {}).items()}
+    return tokens | {each["id"]: each for each in pipeline.get("added_tokens", [])}
+
+
+def _assemble(
+    source: PathLike, vocabulary: dict[int, str], extra: dict[int, Json], settings: Json, normalizer: Json
+) -> Tokenizer:
+    named = [settings.get(f"{role}_token") or default for role, default in Specials()._asdict().items()]
+    specials = Specials(*map(_content, named))
+    added = tuple(
+        AddedToken(**{name: each[name] for name in AddedToken._fields if name in each})
+        for _, each in sorted(extra.items())
+        if each["content"] not in specials
+    )
+    by_id = vocabulary | {number: each["content"] for number, each in extra.items()}
+    # A repeated line in vocab.txt leaves an id that no text reaches.
+    last = {token: number for number, token in sorted(by_id.items())}
+    require(max(by_id, default=0) < 2 * len(by_id), f"{source} has an empty or damaged vocabulary.")
+    tokens = tuple(
+        by_id[n] if last.get(by_id.get(n, "")) == n else f"[gap{n}]" for n in range(max(by_id) + 1)
+    )
+    missing = [each for each in specials if each not in last]
+    require(not missing, f"{source} is not a BERT vocabulary: it lacks {', '.join(missing)}.")
+
+    lowercase = settings.get("do_lower_case", normalizer.get("lowercase"))
+    strip_accents = settings.get("strip_accents", normalizer.get("strip_accents"))
+    split_cjk: Any = settings.get("tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True))
+    compose = False
+    if lowercase is None:
+        # A bare vocab.txt does not say how it was made, but text that was stripped left no such tokens.
+        words = [each.removeprefix(CONTINUATION) for each in tokens]
+        lowercase = not any(each.isascii() and each.isalpha() and not each.islower() for each in words)
+        strip_accents = lowercase and not any(map(_has_marks, words))
+        compose = lowercase and not strip_accents  # As `prepare` trains one.
+    return Tokenizer(
+        tokens,
+        lowercase=lowercase,
+        strip_accents=lowercase if strip_accents is None else strip_accents,
+        split_cjk=split_cjk,
+        specials=specials,
+        added=added,
+        compose=compose,
+    )
+
+
+def _has_marks(token: str) -> bool:
+    """Would stripping accents change it? That also takes Hangul syllables apart."""
+    return not unicodedata.is_normalized("NFD", token) or "Mn" in map(unicodedata.category, token)

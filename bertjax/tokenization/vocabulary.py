@@ -1,0 +1,103 @@
+"""Training a WordPiece vocabulary: the same text always gives the same one."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import tokenizers
+from tokenizers import models, pre_tokenizers, trainers
+
+from bertjax.errors import require
+from bertjax.tokenization.tokenizer import CONTINUATION, MAX_WORD_CHARACTERS, Specials, Tokenizer
+
+_SAMPLED_WORDS_PER_TOKEN = 400
+_RARE_SHARE = 1e-4
+_UNCASED = Tokenizer(tuple(Specials()))
+_LARGE_SCRIPTS = re.compile("[\u3400-\u9fff\uac00-\ud7af]")
+_RUNS_ON = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")
+"""Thai, Lao, Burmese and Khmer put spaces only between phrases."""
+
+
+def train_tokenizer(raw_words: Mapping[str, int], size: int, rules: Tokenizer = _UNCASED) -> Tokenizer:
+    """`rules` with a vocabulary of `size` tokens, or fewer if the text has too few words.
+
+    `spellings` counts the pieces of the text, cut between words.
+    """
+    running_on = sum(n * len(each) for each, n in raw_words.items() if _RUNS_ON.search(each))
+    if running_on > 1e-3 * sum(n * len(each) for each, n in raw_words.items()) and not rules.mecab:
+        rules = replace(rules, cut_long_words=True)
+    words, characters = _count(raw_words, rules)
+    require(words, "the sources hold no text.")
+    letters = _alphabet(characters, size, rules)
+    # The trainer numbers ##c pieces in hash order unless it is handed them first.
+    fixed = [*Specials(), *sorted(each for each in letters if each.startswith(CONTINUATION))]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=size,
+        special_tokens=fixed,
+        initial_alphabet=[each for each in letters if len(each) == 1],
+        show_progress=False,
+    )
+    usable = {w: n for w, n in words.items() if len(w) <= MAX_WORD_CHARACTERS and letters.issuperset(w)}
+    learner = tokenizers.Tokenizer(models.WordPiece())
+    learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    learner.train_from_iterator(_sample(usable, size * _SAMPLED_WORDS_PER_TOKEN), trainer)
+    ids = learner.get_vocab()
+    return replace(rules, vocabulary=tuple(sorted(ids, key=ids.__getitem__)), compose=not rules.mecab)
+
+
+def _words(text: str, rules: Tokenizer) -> list[str]:
+    backend = rules.for_corpora.backend
+    normalized = backend.normalizer.normalize_str(text) if backend.normalizer else text
+    return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(normalized)]
+
+
+def _count(raw_words: Mapping[str, int], rules: Tokenizer) -> tuple[Counter[str], Counter[str]]:
+    """Counts of normalised words and of characters."""
+    words: Counter[str] = Counter()
+    characters: Counter[str] = Counter()
+    # Normalising is slow, so each spelling goes through it once, with the others of its count.
+    by_count = defaultdict(list)
+    for raw_word, count in raw_words.items():
+        by_count[count].append(raw_word)
+    for count, group in by_count.items():
+        for start in range(0, len(group), 256):
+            found = _words(" ".join(group[start : start + 256]), rules)
+            words.update({word: n * count for word, n in Counter(found).items()})
+            characters.update({each: n * count for each, n in Counter("".join(found)).items()})
+    return words, characters
+
+
+def _alphabet(characters: Counter[str], size: int, rules: Tokenizer) -> set[str]:
+    """Every character, as c and ##c. Past a quarter of the vocabulary, the very rarest are left out.
+
+    Where kanji or Hangul are the text's own script, even rare ones are words, and they may fill more.
+    """
+    own = {each: count for each, count in characters.items() if _LARGE_SCRIPTS.match(each)}
+    own = own if sum(own.values()) > 0.05 * characters.total() else {}
+    letters: set[str] = set()
+    rare = _RARE_SHARE * characters.total()
+    uncovered = characters.total()
+    for character, count in sorted(characters.items(), key=lambda item: (-item[1], item[0])):
+        if len(letters) >= size * (0.8 if character in own else 0.25) and uncovered <= rare:
+            continue
+        continues_words = len(_words(f"a{character}", rules)) == 1
+        letters |= {character, CONTINUATION + character} if continues_words else {character}
+        uncovered -= count
+    needed = len(letters) + len(Specials())
+    require(
+        needed <= size, f"vocab_size {size} cannot hold this text's characters. It needs {needed} or more."
+    )
+    return letters
+
+
+def _sample(words: dict[str, int], budget: int) -> Iterator[str]:
+    """Text in which the words keep their proportions, since the trainer takes no counts."""
+    total = sum(words.values())
+    kept = min(budget, total)
+    seen = 0
+    for word in sorted(words):
+        repeats = (seen + words[word]) * kept // total - seen * kept // total
+        seen += words[word]
+        for done in range(0, repeats, 1000):
+            yield f"{word} " * min(1000, repeats - done)

@@ -1,0 +1,58 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import bertjax as bj
+from bertjax.model.attention import attend, kernel_fault
+from bertjax.model.ops.kernels import KERNELS
+from tests.helpers import assert_trees_close
+from tests.training.gradients import gradients_of, packed_rows, small_network
+
+INTERPRETED = {platform: partial(kernel, interpret=True) for platform, kernel in KERNELS.items()}
+
+
+@pytest.mark.parametrize("platform", KERNELS)
+@pytest.mark.parametrize(("length", "causal"), [(128, False), (141, True)])
+def test_a_kernel_gives_pytorchs_attention_and_gradients_within_each_sequence(platform, length, causal):
+    *inputs, upstream = np.random.default_rng(0).standard_normal((4, 2, length, 2, 64), np.float32)
+    ids = np.stack([np.repeat([1, 2, 3, 0], [5, 90, 20, length - 115]), np.ones(length, int)])
+    function = partial(attend, sequence_ids=ids, causal=causal, dtype="float32", kernel=INTERPRETED[platform])
+
+    @jax.jit
+    def results(*inputs):
+        output, pull_back = jax.vjp(function, *inputs)
+        return output, *pull_back(upstream)
+
+    tensors = [torch.tensor(each, requires_grad=True) for each in inputs]
+    mask = torch.tensor(ids[:, None, :, None] == ids[:, None, None, :])
+    output = torch.nn.functional.scaled_dot_product_attention(
+        *(each.transpose(1, 2) for each in tensors), mask.tril() if causal else mask
+    ).transpose(1, 2)
+    output.backward(torch.tensor(upstream))
+    np.testing.assert_allclose(results(*inputs), [output.detach(), *(x.grad for x in tensors)], atol=2e-5)
+
+
+@pytest.mark.parametrize(("platform", "rate"), [("tpu", 0), ("gpu", 0), ("gpu", 0.1)])
+def test_a_kernel_changes_no_gradient_and_never_skips_attention_dropout(platform, rate):
+    batch, used = packed_rows().batch(range(3)), []
+
+    def kernel(*arguments):
+        used.append(platform)
+        return INTERPRETED[platform](*arguments)
+
+    fused = gradients_of(small_network(attention_dropout=rate, options={"kernel": kernel}), batch)
+    assert_trees_close(fused, gradients_of(small_network(attention_dropout=rate), batch), 2e-5)
+    assert bool(used) == (rate == 0)
+
+
+def test_a_kernel_that_is_missing_or_wrong_is_found_out():
+    def across_sequences(query, key, value, ids, causal):
+        return INTERPRETED["gpu"](query, key, value, ids * 0, causal)
+
+    config = bj.model_config()
+    assert kernel_fault(INTERPRETED["gpu"], config, 20) is None
+    assert "differs from plain" in kernel_fault(across_sequences, config, 20)
+    assert "interpret mode" in kernel_fault(KERNELS["tpu"], config, 20)
