@@ -45,6 +45,8 @@ SHELL = {
     for number, each in enumerate(filter(commands, blocks(page, "sh|console")))
 } | {"help": "\n".join(f"bertjax {each}" for each in EXAMPLES.values())}
 PYTHON = {f"{page.stem}-{n}": each for page in PAGES for n, each in enumerate(blocks(page, "python"))}
+FILES = {named[1]: block for block in PYTHON.values() if (named := re.match(r"# (\w+\.py)\n", block))}
+"""Snippets that the manual has its reader save."""
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +86,10 @@ def home(shrunken, tmp_path_factory):
         )
     for name in "new.txt", "texts.txt":
         (folder / name).write_text("bada kile\n")
+    for name, code in FILES.items():
+        (folder / name).write_text(code)
+    places = "".join(f"{toy_sentence(rng, 4, 4)},{n} {-n}\n" for n in range(20))
+    (folder / "places.csv").write_text("text,label\n" + places)
     (folder / "study.toml").write_text(blocks(ROOT / "docs/studies.md", "toml")[0])
     corpus = bj.prepare(folder / "my_documents", out=folder / "corpus")
     shutil.copy(corpus.path / "vocab.txt", folder)
@@ -138,6 +144,11 @@ def _reached(*_, **__):
 def test_snippets(name, enter):
     enter(PYTHON[name])
     exec(PYTHON[name], {"bj": bj, "__name__": "snippet"})
+
+
+def test_an_objective_and_a_task_each_fit_on_a_screen():
+    assert FILES.keys() == {"swaps.py", "places.py"}
+    assert all(code.count("\n") < 60 for code in FILES.values())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda each: each.stem)

@@ -55,8 +55,9 @@ def _run(arguments: list[str]) -> None:
     name = arguments[0].replace("_", "-") if arguments else ""
     if name not in commands:  # For the list of commands, or the error.
         description = "From raw text to a pretrained and fine-tuned BERT, on JAX. Each command has --help."
+        summaries = {name: _summary(command) for name, command in commands.items()}
         tyro.extras.subcommand_cli_from_dict(
-            commands, prog="bertjax", description=description, args=arguments
+            summaries, prog="bertjax", description=description, args=arguments
         )
     parsed = parse(commands[name], EXAMPLES[commands[name]], arguments[1:])
     for module in parsed.modules:
@@ -79,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(141)
     except (UsageError, OSError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        advice = ". Make room for --out and in TMPDIR, then run the same command again." * full
+        advice = ". Make room for --out and in TMPDIR, then run the same command again." if full else ""
         print(f"error: {error}{advice}", file=sys.stderr)
         try:
             sys.stdout.flush()

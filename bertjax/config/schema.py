@@ -172,11 +172,6 @@ class Intervals(Settings):
     diagnostics: bool
 
 
-def merit(metric: str, score: float) -> float:
-    """A task's score, turned so that higher is better."""
-    return -score if metric == "rmse" else score
-
-
 @dataclass(frozen=True)
 class TaskConfig(Settings):
     """How a fine-tuned model reads its input, and what its outputs mean."""

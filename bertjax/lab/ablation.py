@@ -9,7 +9,7 @@ from etils.epath import Path
 
 from bertjax.bert import Bert, load
 from bertjax.config.keywords import Stated, takes
-from bertjax.config.schema import merit
+from bertjax.config.merit import merit
 from bertjax.config.settings import AblateSettings
 from bertjax.errors import require
 from bertjax.lab import trials

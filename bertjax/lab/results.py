@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils.epath import Path
 
+from bertjax.config.merit import lower_is_better
 from bertjax.errors import require
 from bertjax.lab.page import Content, fragment
 from bertjax.lab.significance import paired_difference, steps_to_reach
@@ -19,8 +20,6 @@ from bertjax.lab.trials import Arms, Trial, is_study, read_run, read_study
 from bertjax.system.files import PathLike, as_path
 
 _STEPS = "steps_to_loss"
-_LOWER = {"loss", "error", "perplexity", "rmse"}
-_HIGHER = {"accuracy", "f1", "precision", "recall", "match", "matthews", "pearson", "spearman"}
 _MINOR = "mlm_accuracy", "nsp_loss", "next_token_accuracy"
 """Left to the JSON, for a shorter table."""
 
@@ -195,13 +194,8 @@ def _row(measure: str, name: str, arm: dict[int, Trial], baseline: dict[int, Tri
     if arm is baseline or not paired:
         return row._replace(verdict="baseline" if arm is baseline else "no baseline to pair with")
     return Row(
-        *row[:4], *paired_difference(values, [theirs[seed] for seed in paired], _lower_is_better(measure))
+        *row[:4], *paired_difference(values, [theirs[seed] for seed in paired], lower_is_better(measure))
     )
-
-
-def _lower_is_better(measure: str) -> bool | None:
-    """By the last word of its name that says. None if none does."""
-    return next((each in _LOWER for each in reversed(measure.split("_")) if each in _LOWER | _HIGHER), None)
 
 
 Runs = PathLike | Sequence[PathLike] | Mapping[str, Sequence[PathLike]]

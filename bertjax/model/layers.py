@@ -18,9 +18,9 @@ from bertjax.model.ops.matmul import matmul
 from bertjax.weights import NarrowingKernel, Transposed
 
 
-def initial_matrix(rows: int, positions: int, rngs: nnx.Rngs, deviation: float = 0.02) -> nnx.Param:
+def initial_matrix(rows: int, columns: int, rngs: nnx.Rngs, deviation: float = 0.02) -> nnx.Param:
     """Normal, cut off at two deviations."""
-    return nnx.Param(_truncated_normal(rngs.params(), (rows, positions), deviation))
+    return nnx.Param(_truncated_normal(rngs.params(), (rows, columns), deviation))
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))

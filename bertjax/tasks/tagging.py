@@ -226,6 +226,13 @@ def _span_fields(span: Any) -> tuple[Any, Any, Any, Any]:
     return start, end, kind, span.get("text", span.get("name"))
 
 
+def _offset(given: Any) -> int:
+    """Tables often turn 3 into 3.0 or "3"."""
+    if not float(given).is_integer():
+        raise ValueError(given)
+    return int(float(given))
+
+
 def _given_spans(text: str, given: list[Any]) -> tuple[Entity, ...]:
     """From lists of a start, an end and a label, or from dicts of those as annotation tools name them."""
     entities = []
@@ -234,15 +241,16 @@ def _given_spans(text: str, given: list[Any]) -> tuple[Entity, ...]:
             continue
         try:
             start, end, kind, quoted = _span_fields(each)
-            fits = 0 <= start < end <= len(text) and text[start:end].strip()
+            start, end = _offset(start), _offset(end)
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"an entity needs a start, an end and a label, unlike {each!r:.80}.") from None
+        fits = 0 <= start < end <= len(text) and text[start:end].strip()
         require(fits, f"the entity at {start} to {end} is not within the text's {len(text)} characters.")
         require(
             quoted is None or as_text(quoted).strip() == text[start:end].strip(),
             f"characters {start} to {end} are {text[start:end]!r:.60}, not the entity {quoted!r:.60}.",
         )
-        entities.append(Entity(*stripped(text, int(start), int(end)), class_name(kind)))
+        entities.append(Entity(*stripped(text, start, end), class_name(kind)))
     ordered = sorted(set(entities))
     for before, after in pairwise(ordered):
         require(before.end <= after.start, f"the entities at {before.start} and {after.start} overlap.")

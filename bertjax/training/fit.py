@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from etils.epath import Path
 from jax.typing import DTypeLike
 
-from bertjax.config.schema import Intervals, OptimizerConfig, merit
+from bertjax.config.merit import merit
+from bertjax.config.schema import Intervals, OptimizerConfig
 from bertjax.messages import log
 from bertjax.system import hosts
 from bertjax.training import checkpoint, signals

@@ -26,7 +26,7 @@ from bertjax.training.fit import Run, Stage
 from bertjax.training.loop import Trainer
 from bertjax.training.optimizers.chain import optimizer_chain
 from bertjax.training.sharding import Layout
-from bertjax.weights import Weights, weights_of, with_weights
+from bertjax.weights import Weights, variables_of, weights_of, with_weights
 
 _SAMPLED_EXAMPLES = 8
 
@@ -69,7 +69,7 @@ def train(call: _Train, stated: Stated) -> Any:
     with runs.claimed(folder):
         stored = runs.resumed(folder, runs.OWN_MODEL, TrainSettings, stated)
         settings = resuming.settings_of(stored, TrainSettings, stated)
-        frozen = _frozen(weights, tuple(settings.frozen))
+        frozen = _frozen(model, weights, tuple(settings.frozen))
         trained = {name: weight for name, weight in weights.items() if name not in frozen}
         warm_up = settings.steps // 10 if settings.warmup_steps is None else settings.warmup_steps
         optimizer = OptimizerConfig(settings.steps, settings.lr, warm_up, settings.weight_decay)
@@ -122,11 +122,17 @@ def _signature(call: _Train, inputs: Any, labels: Any) -> list[float]:
     return [*losses.tolist(), *map(float, call.score(call.model).values())]
 
 
-def _frozen(weights: Weights, prefixes: tuple[str, ...]) -> Weights:
+def _frozen(model: Any, weights: Weights, prefixes: tuple[str, ...]) -> Weights:
+    # As the user sees them. A narrowing layer's `kernel` is stored as its `weight`.
+    names = list(variables_of(model) if isinstance(model, nnx.Module) else weights)
     for prefix in prefixes:
-        known = any(name.startswith(prefix) for name in weights)
-        require(known, f"no weight's name starts with {prefix!r}. The first is {next(iter(weights))!r}.")
-    frozen = {name: jnp.asarray(weight) for name, weight in weights.items() if name.startswith(prefixes)}
+        known = any(name.startswith(prefix) for name in names)
+        require(known, f"no weight's name starts with {prefix!r}. The first is {names[0]!r}.")
+    frozen = {
+        stored: jnp.asarray(weights[stored])
+        for name, stored in zip(names, weights, strict=True)
+        if name.startswith(prefixes)
+    }
     require(len(frozen) < len(weights), "every weight is frozen, so there is nothing to train.")
     return frozen
 

@@ -42,6 +42,7 @@ def test_the_main_job_prints_only_json_on_stdout(toy_file, tmp_path, capfd, monk
         ("pretrain gone --out x", "gone does not exist"),
         ("pretrain demo: --out x --steps 0", "steps must be at least 1"),
         ("export ./gone --out x", "does not exist"),
+        ("plan --import gone", "no such module or file"),
     ],
 )
 def test_a_mistake_gives_one_message_and_status_2(arguments, message, tmp_path, capsys, monkeypatch):
@@ -51,6 +52,12 @@ def test_a_mistake_gives_one_message_and_status_2(arguments, message, tmp_path, 
     out, log = capsys.readouterr()
     assert stopped.value.code == 2 and not out and not list(tmp_path.iterdir())
     assert log.count("error: ") == 1 and message in log.splitlines()[-1]
+
+
+def test_an_unknown_command_gets_the_list_of_commands(capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(["nope"])
+    assert stopped.value.code == 2 and "fill-mask" in capsys.readouterr().err
 
 
 def test_help_and_prepare_do_not_import_jax(toy_file, tmp_path):

@@ -370,13 +370,14 @@ def test_a_run_reloads_with_the_closure_that_it_trained_with(tmp_path):
         assert again.predict(["kida y"]) == bert.predict(["kida y"])
 
 
-def test_labels_of_which_a_text_has_several_are_learnt(start, tmp_path):
+def test_labels_of_which_a_text_has_several_are_learnt(tmp_path):
     rng = random.Random(0)
     sets = [rng.sample("xyz", rng.randint(0, 3)) for _ in range(400)]
     records = [
         {"text": " ".join([toy_sentence(rng, 2, 2), *each]), "labels": ",".join(each)} for each in sets
     ]
-    tuned = bj.finetune(start, train=records, out=tmp_path, **QUICK | {"task": "multilabel", "epochs": 25})
+    start = lively_bert(width=64, heads=4)  # A narrower one learns only to count the words.
+    tuned = bj.finetune(start, train=records, out=tmp_path, **QUICK | {"task": "multilabel", "epochs": 10})
     assert tuned.summary["macro_f1"] > 0.9
     assert [each["labels"] for each in tuned.predict(["bada kile z x", "bada kile"])] == [["x", "z"], []]
 

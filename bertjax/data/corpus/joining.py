@@ -33,7 +33,9 @@ def join(
     """Writes the corpus's arrays, and returns what its manifest says of them."""
     tally = Tally()
     tally.readings.update(["corpus"] * len(training.corpora + held_out.corpora))
-    train, valid = ([writer.add(parts.read(each.bundles, tally))] for each in (training, held_out))
+    train = [writer.add(parts.read(training.bundles, tally))]
+    unknown_characters = tally.characters["unknown"] / max(tally.characters["all"], 1)
+    valid = [writer.add(parts.read(held_out.bundles, tally))]
     require(len(train[0]) or not shard, f"shard {shard} has no text. Use fewer shards.")
     for given, (numbers,) in (training, train), (held_out, valid):
         if given.bundles and not len(numbers):
@@ -54,8 +56,7 @@ def join(
     manifest = _without_duplicates(writer, np.concatenate(train), np.concatenate(valid), stated)
     summary = manifest["summary"]
     summary |= {"readings": dict(tally.readings), "left_out_characters": dict(+tally.left_out)}
-    characters = tally.characters["unknown"] / max(tally.characters["all"], 1)
-    Unknown(summary["unknown_rate"], characters).require_little("the text")
+    Unknown(summary["unknown_rate"], unknown_characters).require_little("the text")
     if stated and summary["valid_tokens"] >= _ENOUGH_TOKENS:
         Unknown(summary["valid_unknown_rate"], 0).require_little("the held-out text")
     return manifest

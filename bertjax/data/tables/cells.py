@@ -1,4 +1,4 @@
-"""What a table's cell holds: a text, a list, a with_class_names class or nothing."""
+"""What a table's cell holds: a text, a list, a named class or nothing."""
 
 import ast
 import json
