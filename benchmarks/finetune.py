@@ -13,6 +13,7 @@ sorts by length where order does not matter, has fused AdamW, and runs in each o
 
 import argparse
 import json
+import math
 import os
 import random
 import statistics
@@ -44,7 +45,7 @@ def examples(data, kind, count, part="train"):
         (" ".join(p["context"].split()), str(n % 2)) for n, a in enumerate(articles) for p in a["paragraphs"]
     ]
     share = {"short": 0, "mixed": 0.1, "long": 1}[kind]
-    return [rng.choice(passages) if rng.random() < share else each for each in short[:count]]
+    return [rng.choice(passages) if rng.random() < share else text for text in short[:count]]
 
 
 def write_inputs(data, folder, kind, count):
@@ -67,12 +68,14 @@ def peer(job, model, lr, precision, folder, out):
 
     def batches(texts, order):
         ids = tokenizer(texts, truncation=True, max_length=MAX_LEN[job])["input_ids"]
-        order = order or sorted(range(len(ids)), key=lambda each: -len(ids[each]))
+        order = order or sorted(range(len(ids)), key=lambda number: -len(ids[number]))
         for first in range(0, len(order), BATCH_SIZE):
             chosen = order[first : first + BATCH_SIZE]
             yield (
                 chosen,
-                tokenizer.pad({"input_ids": [ids[each] for each in chosen]}, return_tensors="pt").to(device),
+                tokenizer.pad({"input_ids": [ids[number] for number in chosen]}, return_tensors="pt").to(
+                    device
+                ),
             )
 
     if job == "embed":
@@ -87,11 +90,11 @@ def peer(job, model, lr, precision, folder, out):
 
     def read(part):
         rows = [json.loads(line) for line in (folder / f"{part}.jsonl").read_text().splitlines()]
-        return [each["text"] for each in rows], torch.tensor([each["label"] for each in rows], device=device)
+        return [row["text"] for row in rows], torch.tensor([row["label"] for row in rows], device=device)
 
     network = transformers.AutoModelForSequenceClassification.from_pretrained(model).to(device).train()
     texts, labels = read("train")
-    steps = -(-len(texts) // BATCH_SIZE)
+    steps = math.ceil(len(texts) / BATCH_SIZE)
     optimizer = torch.optim.AdamW(network.parameters(), float(lr), eps=1e-6, weight_decay=0.01, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
     for chosen, batch in batches(texts, torch.randperm(len(texts)).tolist()):
@@ -147,19 +150,24 @@ def compare(case, data, rounds, precisions):
     name, lr = MODELS[size]
     model = snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
     ours = precisions if job == "embed" else ["auto"]
-    contenders = [("bertjax", each) for each in ours] + [("transformers", each) for each in precisions]
+    contenders = [("bertjax", variant) for variant in ours] + [
+        ("transformers", precision) for precision in precisions
+    ]
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(data, Path(folder), kind, int(count[0]) if count else None)
         # Contenders take turns, so that a slow spell of the machine falls on all of them.
         turns = [
-            {each: turn(*each, job, model, lr, Path(folder)) for each in contenders} for _ in range(rounds)
+            {contender: turn(*contender, job, model, lr, Path(folder)) for contender in contenders}
+            for _ in range(rounds)
         ]
-    medians = {each: statistics.median(result[each][0] for result in turns) for each in contenders}
+    medians = {
+        contender: statistics.median(result[contender][0] for result in turns) for contender in contenders
+    }
     for contender, precision in contenders:
         # Embedding is compared at equal precision, which decides how exact the vectors are.
         lead = medians[contender, precision] / medians["bertjax", precision if job == "embed" else "auto"]
         seconds, peaks, accuracy = zip(*(result[contender, precision] for result in turns), strict=True)
-        times = ", ".join(f"{each:.0f}" for each in seconds)
+        times = ", ".join(f"{second:.0f}" for second in seconds)
         print(
             f"| {case} | {contender} | {precision} | {times} | {lead:.2f}x "
             f"| {max(peaks):,.0f} | {'' if accuracy[0] is None else f'{accuracy[0]:.3f}'} |",

@@ -97,9 +97,9 @@ def theirs(job, folder, new):
 
     @torch.inference_mode()
     def over(texts, function):
-        order = torch.tensor([len(each) for each in texts]).argsort()
+        order = torch.tensor([len(text) for text in texts]).argsort()
         batches = ([texts[n] for n in some.tolist()] for some in order.split(64))
-        results = [function(tokenizer(each, padding=True, return_tensors="pt")) for each in batches]
+        results = [function(tokenizer(batch, padding=True, return_tensors="pt")) for batch in batches]
         return torch.cat(results)[order.argsort()]
 
     def mean(batch):
@@ -111,7 +111,7 @@ def theirs(job, folder, new):
 
     def read(name):
         texts, labels = zip(*list(csv.reader((folder / name).open()))[1:], strict=True)
-        return list(texts), torch.tensor([int(each) for each in labels])
+        return list(texts), torch.tensor([int(label) for label in labels])
 
     def evaluate():
         texts, labels = read("table.csv")
@@ -137,7 +137,7 @@ def theirs(job, folder, new):
         "fill_mask": lambda: tokenizer.convert_ids_to_tokens(over([MASKED], guesses)[0]),
         "predict": lambda: over(texts, lambda batch: model(**batch).logits.softmax(-1)).tolist(),
         "embed": lambda: over(texts, mean).numpy(),
-    }.get(job) or {each.__name__: each for each in (load, export, evaluate, finetune, pretrain)}[job]
+    }.get(job) or {job.__name__: job for job in (load, export, evaluate, finetune, pretrain)}[job]
 
 
 def work(contender, job, folder, seconds):
@@ -178,10 +178,10 @@ def compare(job, count, folder):
         for turn in "cold", "warm":
             line = command(job, folder, f"{scratch}/{turn}")
             cells.append(line and timed(f"{scratch}/a", "-m", "bertjax", *line)[0])
-        cells += [timed(f"{scratch}/b", *script, each, job, folder, 0)[0] for each in ("ours", "theirs")]
-        cells = [f"{each:.1f}" if each else "" for each in cells]
-        for each in "ours", "theirs":
-            again = count < 1000 and float(timed(f"{scratch}/b", *script, each, job, folder, 1)[1])
+        cells += [timed(f"{scratch}/b", *script, side, job, folder, 0)[0] for side in ("ours", "theirs")]
+        cells = [f"{cell:.1f}" if cell else "" for cell in cells]
+        for side in "ours", "theirs":
+            again = count < 1000 and float(timed(f"{scratch}/b", *script, side, job, folder, 1)[1])
             cells.append(f"{1000 * again:,.{2 * (again < 0.01)}f}" if again else "")
     print(f"| `{job}` | {count:,} | {' | '.join(cells)} |", flush=True)
 

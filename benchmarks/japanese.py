@@ -36,7 +36,7 @@ def prepare(text, options):
     def sources(part):
         # The novels have another encoding than Wikipedia, so they come as strings.
         files = sorted((text / "ja-aozora" / part).iterdir())
-        novels = (gzip.decompress(each.read_bytes()).decode("shift_jis") for each in files)
+        novels = (gzip.decompress(file.read_bytes()).decode("shift_jis") for file in files)
         return [text / f"ja-wikipedia/{part}.txt.gz", novels]
 
     settings = {"out": options.out / "corpus", "vocab_size": options.vocab_size, "mecab": options.mecab}
@@ -66,7 +66,7 @@ def main():
             bj.finetune(model, out=options.out / f"{name}-{n}", **settings).summary[score]
             for n, model in enumerate([fast, random])
         )
-        print(f"| {name} | `{score}` | {' | '.join(f'{each:.3f}' for each in results)} |", flush=True)
+        print(f"| {name} | `{score}` | {' | '.join(f'{result:.3f}' for result in results)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -37,17 +37,21 @@ MODEL = "google-bert/bert-base-uncased"
 
 def articles_in(folder):
     sources = find_sources([folder], "utf-8").sources
-    passages = (each for source in sources for each in read_passages(source, PrepareSettings(), Tally()))
+    passages = (
+        passage for source in sources for passage in read_passages(source, PrepareSettings(), Tally())
+    )
     return [list(group) for is_text, group in itertools.groupby(passages, bool) if is_text]
 
 
 def write_text(articles, path, size):
-    counts = Counter(word for article in articles for each in article for word in re.findall(r"\w+", each))
+    counts = Counter(
+        word for article in articles for paragraph in article for word in re.findall(r"\w+", paragraph)
+    )
 
     def marked(found):
         return found[0] + "\0" * (counts[found[0]] == 1 and found[0].isalpha())
 
-    articles = [[re.sub(r"\w+", marked, each) for each in article] for article in articles]
+    articles = [[re.sub(r"\w+", marked, paragraph) for paragraph in article] for article in articles]
     rng = random.Random(0)
     with path.open("wb") as file:
         for copy, ending in enumerate(
@@ -66,7 +70,7 @@ def time_bertjax(*arguments):
     process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(True)]))
+            peak = max(peak, sum(member.memory_info().rss for member in [process, *process.children(True)]))
         time.sleep(0.1)
     summary = json.load(process.stdout)
     return time.perf_counter() - started, peak, summary["tokens"] + summary["valid_tokens"]
@@ -76,7 +80,7 @@ def time_transformers(path, batch_size):
     tokenizer, seconds, tokens = transformers.AutoTokenizer.from_pretrained(MODEL), 0, 0
     only_ids = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
     with path.open("rb") as file:
-        paragraphs = (each for line in file for each in json.loads(line)["text"].split("\n"))
+        paragraphs = (paragraph for line in file for paragraph in json.loads(line)["text"].split("\n"))
         while batch := list(itertools.islice(paragraphs, batch_size)):
             started = time.perf_counter()
             tokens += sum(map(len, tokenizer(batch, verbose=False, **only_ids)["input_ids"]))

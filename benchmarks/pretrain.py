@@ -50,8 +50,10 @@ def save_text(folder, vocabulary):
         print(f"{vocabulary} is out of reach: training a vocabulary, padded to {VOCAB_SIZE:,}.")
         tokenizer = train_tokenizer(Counter(demo_text().split()), VOCAB_SIZE)
     # Not `prepare`, so that a machine with only JAX and PyTorch needs no sentence splitter.
-    documents = [tokenizer.encode(re.split(r"(?<=\.)\s", each)) for each in demo_text().split("\n\n")]
-    sentences = [each for document in documents for each in document]
+    documents = [
+        tokenizer.encode(re.split(r"(?<=\.)\s", paragraph)) for paragraph in demo_text().split("\n\n")
+    ]
+    sentences = [sentence for document in documents for sentence in document]
     borders = np.cumsum([0, *map(len, documents)])
     np.savez(
         folder / "text.npz",
@@ -105,7 +107,7 @@ def run_bertjax(job):
     network, optimizer = trainer.program.network, bj.make_optimizer(bj.OptimizerConfig())
     steps = trainer.steps(trainer.start(random_weights(network, 0), optimizer), optimizer, 0, range(10**6))
     return {
-        "rate": timed((each.scalars["tokens"] for each in steps), job["seconds"]),
+        "rate": timed((step.scalars["tokens"] for step in steps), job["seconds"]),
         "flops": execution.work.row_flops,
         "peak": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         "precision": np.dtype(network.encoder.dtype).name,
@@ -138,7 +140,7 @@ def run_transformers(job):
         labels = np.full(inputs.token_ids.size, -100)
         labels[masked] = targets["mlm"].labels[row, slot]
         arrays = inputs.token_ids, inputs.type_ids, labels, masked, targets["nsp"].labels[:, 0]
-        return [torch.tensor(each, dtype=torch.long, device=device) for each in arrays]
+        return [torch.tensor(array, dtype=torch.long, device=device) for array in arrays]
 
     def shipped(ids, types, labels, masked, is_random):
         return model(ids, token_type_ids=types, labels=labels, next_sentence_label=is_random).loss
@@ -185,7 +187,7 @@ def run_matmul(job):
     shapes = [(1024, 768, 3072), (4096, 1024, 1024)] if cpu else [(16_384, 8192, 8192)]
     types = [("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")]
     for (m, k, n), (operands, result) in itertools.product(shapes, types):
-        a, b = (jax.random.normal(jax.random.key(0), each, operands) for each in [(m, k), (k, n)])
+        a, b = (jax.random.normal(jax.random.key(0), shape, operands) for shape in [(m, k), (k, n)])
         product = jax.jit(lambda a, b, result=result: jnp.dot(a, b, preferred_element_type=result))
         with runtime.reusing_memory():
             for _ in range(20):
@@ -226,10 +228,12 @@ def compare(job, contenders, rounds):
         machine = in_own_process(contender="matmul")
         limit = max(limit, machine["flops"])
         for name in contenders:
-            tried = [in_own_process(**job, contender=name, precision=each) for each in precisions[name]]
-            results[name].append(max(tried, key=lambda each: each["rate"]))
+            tried = [
+                in_own_process(**job, contender=name, precision=precision) for precision in precisions[name]
+            ]
+            results[name].append(max(tried, key=lambda result: result["rate"]))
             precisions[name] = [results[name][-1]["precision"]]
-    rates = {name: [each["rate"] for each in results[name]] for name in contenders}
+    rates = {name: [result["rate"] for result in results[name]] for name in contenders}
     for name in contenders:
         rate, last = statistics.median(rates[name]), results[name][-1]
         flops = rate / job["seq_len"] * last["flops"]
@@ -238,7 +242,7 @@ def compare(job, contenders, rounds):
             f"| {job['size']}, {job['batch']} | {CONTENDERS[name]} | {last['precision']} "
             f"| {rate:,.0f} ({min(rates[name]):,.0f} to {max(rates[name]):,.0f}) "
             f"| {statistics.median(rates['bertjax']) / rate:.2f}x "
-            f"| {max(each['peak'] for each in results[name]) / 1e6:,.0f} "
+            f"| {max(result['peak'] for result in results[name]) / 1e6:,.0f} "
             f"| {flops / limit:.0%} of {limit / 1e9:,.0f} |{mfu}",
             flush=True,
         )

@@ -43,8 +43,8 @@ def main():
         for seed in range(options.seeds):
             with tempfile.TemporaryDirectory() as out:
                 results.append(bj.pretrain(options.corpus, out=out, seed=seed, **common, **settings).summary)
-        losses = ", ".join(f"{each['mlm_loss']:.2f}" for each in results)
-        speed = sum(each["tokens_per_second"] for each in results) / len(results)
+        losses = ", ".join(f"{result['mlm_loss']:.2f}" for result in results)
+        speed = sum(result["tokens_per_second"] for result in results) / len(results)
         print(f"| {name} | {losses} | {round(speed, -3):,.0f} |", flush=True)
 
 

@@ -41,7 +41,7 @@ def tensors(rows, numbers):
     row, slot = np.nonzero(weights)
     dense = np.full(inputs.token_ids.shape, -100)
     dense[row, positions[row, slot]] = labels[row, slot]
-    return [torch.tensor(each, dtype=torch.long, device=DEVICE) for each in (inputs.token_ids, dense)]
+    return [torch.tensor(array, dtype=torch.long, device=DEVICE) for array in (inputs.token_ids, dense)]
 
 
 @torch.inference_mode()
@@ -82,7 +82,9 @@ def modern_bert(corpus, size):
 def train_peer(corpus, options, rate):
     """[seconds, steps, loss] along the way. The rate warms up, holds for half the time, and falls to 0."""
     model, budget, size = modern_bert(corpus, options.size), 60 * options.minutes, options.peer_batch_size
-    matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == each] for each in (True, False))
+    matrices, vectors = (
+        [p for p in model.parameters() if (p.ndim > 1) == decayed] for decayed in (True, False)
+    )
     groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-6, weight_decay=0.01, fused=True)
     rows = bj.Rows(corpus.train, corpus.tokenizer, bj.RowConfig("mlm", LENGTH, mask_rate=0.3))
@@ -110,7 +112,7 @@ def train_bertjax(corpus, options, recipe, steps):
         sys.exit(f"{run} exists, and would only be resumed. Choose another --out.")
     settings = {"size": options.size, "recipe": recipe, "steps": steps, "batch-size": options.batch_size}
     settings |= {"objective": "mlm", "out": run, "eval-every": steps, "eval-rows": options.batch_size}
-    flags = [str(each) for name, value in settings.items() for each in (f"--{name}", value)]
+    flags = [str(word) for name, value in settings.items() for word in (f"--{name}", value)]
     with tempfile.TemporaryDirectory() as scratch:
         started = time.perf_counter()
         command = [sys.executable, "-m", "bertjax", "pretrain", corpus, *flags]

@@ -48,8 +48,9 @@ class Batch(NamedTuple):
 
     def only(self, rows: np.ndarray) -> "Batch":
         def take(arrays: tuple[ArrayLike, ...]) -> list[np.ndarray]:
-            return [np.asarray(each)[rows] for each in arrays]
+            return [np.asarray(array)[rows] for array in arrays]
 
         return Batch(
-            Inputs(*take(self.inputs)), {head: Targets(*take(each)) for head, each in self.targets.items()}
+            Inputs(*take(self.inputs)),
+            {head: Targets(*take(wanted)) for head, wanted in self.targets.items()},
         )

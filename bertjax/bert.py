@@ -212,7 +212,7 @@ class Bert:
         return self.predictor(task, settings).predict(task.read(data, settings))
 
     def predictor(self, task: TextTask, settings: InferenceSettings) -> Predictor:
-        """The same one each time, so that nothing is compiled twice."""
+        """The same one each time for a `task` and its `settings`, so that nothing is compiled twice."""
         kind = self.network, task, settings.precision, settings.batch_size
         if kind not in self._predictors:
             self._predictors[kind] = Predictor(*kind)

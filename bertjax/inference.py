@@ -39,7 +39,7 @@ def encode(
     )
     encoded = list(task.encode(examples, training))
     require(
-        model.type_vocab_size > 1 or not any(each.units[0].parts[1] for each in encoded),
+        model.type_vocab_size > 1 or not any(encoding.units[0].parts[1] for encoding in encoded),
         "this model has one segment type, so it cannot read pairs.",
     )
     return encoded
@@ -54,7 +54,7 @@ def report_cuts(cut: int, count: int, task: TextTask) -> None:
 def _warn_if_unknown(examples: list[Example], task: TextTask) -> None:
     """A few texts may well be all emoji. Many that are mostly unknown are in another script."""
     if len(examples) >= _ENOUGH_TO_JUDGE:
-        sample = sample_of([text for each in examples for text in each.texts], _ENOUGH_TO_JUDGE)
+        sample = sample_of([text for example in examples for text in example.texts], _ENOUGH_TO_JUDGE)
         if (share := max(unknown_in(sample, task.tokenizer))) >= MOST_LOST:
             log.warning(f"about {share:.0%} of this text is unknown to the model ([UNK]).")
 
@@ -80,12 +80,12 @@ class Predictor:
             return chunk, encode(self.task, self._network.encoder.config, chunk)
 
         for chunk, encoded in prefetched(prepare, chunks(examples, self.task.chunk_characters)):
-            outputs = iter(self._run(weights, [unit for each in encoded for unit in each.units]))
+            outputs = iter(self._run(weights, [unit for encoding in encoded for unit in encoding.units]))
             if not count:
                 _warn_if_unknown(chunk, self.task)
-            for example, each in zip(chunk, encoded, strict=True):
-                count, cut = count + 1, cut + each.cut
-                yield self.task.decode(example, each, [next(outputs) for _ in each.units])
+            for example, encoding in zip(chunk, encoded, strict=True):
+                count, cut = count + 1, cut + encoding.cut
+                yield self.task.decode(example, encoding, [next(outputs) for _ in encoding.units])
         report_cuts(cut, count, self.task)
 
     def score(self, examples: list[Example], weights: Weights | None = None) -> dict[str, float]:
@@ -122,7 +122,7 @@ class Filler:
         """[masks, vocabulary]. Both lengths are rounded up, so that few shapes are ever compiled."""
         length = min(max(32, next_power(len(ids), base=2)), self._config.max_positions)
         inputs = Inputs.padded(np.resize(ids, (1, length)), mask=np.arange(length) < len(ids))
-        slots = next(each for each in (1, 8, 64, length) if each >= len(masks))
+        slots = next(size for size in (1, 8, 64, length) if size >= len(masks))
         # A left-to-right model predicts a token from the position before it.
         positions = np.resize(masks, (1, slots)) - self._config.causal
         return np.asarray(self._forward(values_of(self._variables), inputs, positions))[0, : len(masks)]

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Sequence
 
 
 class _StderrHandler(logging.Handler):
@@ -16,3 +17,11 @@ log.addHandler(_StderrHandler())
 log.propagate = False
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def first_few(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)

@@ -1,7 +1,14 @@
 """Whole numbers rounded up, mostly so that arrays have few shapes."""
 
+from typing import TYPE_CHECKING, TypeVar
 
-def divide_up(value: int, divisor: int) -> int:
+if TYPE_CHECKING:
+    import numpy as np
+
+Whole = TypeVar("Whole", int, "np.ndarray")
+
+
+def divide_up(value: Whole, divisor: int) -> Whole:
     return -(-value // divisor)
 
 

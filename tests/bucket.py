@@ -87,7 +87,7 @@ class Handler(BaseHTTPRequestHandler):
         if kind == "multipart":
             boundary = self.headers.get_boundary().encode()
             _, about, data, _ = re.split(rb"\r?\n--" + re.escape(boundary), b"\n" + body)
-            about, data = (re.split(rb"\r?\n\r?\n", each, maxsplit=1)[1] for each in (about, data))
+            about, data = (re.split(rb"\r?\n\r?\n", part, maxsplit=1)[1] for part in (about, data))
             return self.store(json.loads(about)["name"], data)
         if kind == "resumable":
             uploads.append((json.loads(body)["name"], bytearray()))

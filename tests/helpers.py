@@ -53,7 +53,7 @@ def texts(corpus, split=None):
 
 def numbered_split(documents):
     """From sentence lengths: a corpus whose token n has id n + 5, so each id says where it is from."""
-    sentences = np.cumsum([0, *(length for each in documents for length in each)])
+    sentences = np.cumsum([0, *(length for document in documents for length in document)])
     borders = np.cumsum([0, *map(len, documents)])
     split = Split(np.arange(sentences[-1]) + 5, sentences, np.stack([borders[:-1], borders[1:]], 1))
     return split, bj.Tokenizer((*Specials(), *(f"w{n}" for n in range(sentences[-1]))))
@@ -79,15 +79,15 @@ def lively_network(config, heads=("mlm", "nsp"), dtype="float32", **options):
     network = abstract_network(config, heads, dtype=np.dtype(dtype), **options)
     rng = np.random.default_rng(0)
     weights = {
-        name: 0.2 * rng.standard_normal(each.shape, np.float32) + np.float32(name.endswith("scale"))
-        for name, each in weights_of(network).items()
+        name: 0.2 * rng.standard_normal(weight.shape, np.float32) + np.float32(name.endswith("scale"))
+        for name, weight in weights_of(network).items()
     }
     return with_weights(network, jax.device_put(weights))
 
 
 def toy_tokenizer():
     letters = "abcdefghijklmnopqrstuvwxyzのはがきょう"
-    pieces = (*WORDS, *letters, *(f"##{each}" for each in letters), *".,?'")
+    pieces = (*WORDS, *letters, *(f"##{letter}" for letter in letters), *".,?'")
     return bj.Tokenizer((*Specials(), *pieces), strip_accents=True)
 
 
@@ -144,13 +144,13 @@ def hosts(count, *arguments, **options):
     """The same command in that many processes, which meet on loopback. None outlives the block."""
     meeting = flags({"coordinator": f"127.0.0.1:{free_port()}", "num_processes": count})
     joining = [[*meeting, "--process-id", n] if count > 1 else [] for n in range(count)]
-    processes = [command(*arguments, *each, **options) for each in joining]
+    processes = [command(*arguments, *extra, **options) for extra in joining]
     try:
         yield processes
     finally:
-        for each in processes:
-            with each:
-                each.kill()
+        for process in processes:
+            with process:
+                process.kill()
 
 
 def wait_until(condition, process):
@@ -174,14 +174,14 @@ def weights(model):
 def cut_back(run, folder, step):
     """A copy of the run as if it had died after saving `step`."""
     shutil.copytree(run, folder)
-    for each in (folder / "checkpoints").iterdir():
-        if int(each.name) > step:
-            shutil.rmtree(each)
+    for path in (folder / "checkpoints").iterdir():
+        if int(path.name) > step:
+            shutil.rmtree(path)
     return folder
 
 
 def saved_steps(run):
-    return sorted(int(each.name) for each in (run / "checkpoints").glob("*") if each.name.isdigit())
+    return sorted(int(path.name) for path in (run / "checkpoints").glob("*") if path.name.isdigit())
 
 
 def files_of(folder):

@@ -72,3 +72,19 @@ with bertjax.training.quiet.quietly():
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "Event loop is closed" in result.stderr
+
+
+@pytest.mark.parametrize("max_len", [None, 9])
+def test_inputs_are_those_of_transformers(tmp_path, max_len):
+    from transformers import AutoTokenizer
+
+    bert = lively_bert()
+    bert.export_hf(tmp_path)
+    length = (
+        {"padding": "max_length", "max_length": max_len, "truncation": True} if max_len else {"padding": True}
+    )
+    for texts in ["bada", "Kile, moni supo? " * 3, ""], [("bada kile " * 4, "moni"), ("x", "y z " * 5)]:
+        ours, theirs = bert.inputs(texts, max_len), AutoTokenizer.from_pretrained(tmp_path)(texts, **length)
+        assert ours.token_ids.tolist() == theirs["input_ids"]
+        assert ours.type_ids.tolist() == theirs["token_type_ids"]
+        assert ours.sequence_ids.tolist() == theirs["attention_mask"]

@@ -33,18 +33,18 @@ def blocks(page, languages):
 
 
 def commands(block):
-    lines = (each.removeprefix("$ ") for each in block.replace("\\\n", " ").splitlines())
+    lines = (line.removeprefix("$ ") for line in block.replace("\\\n", " ").splitlines())
     return [
-        shlex.split(each.split(" > ")[0], comments=True)[1:] for each in lines if each.startswith("bertjax ")
+        shlex.split(line.split(" > ")[0], comments=True)[1:] for line in lines if line.startswith("bertjax ")
     ]
 
 
 SHELL = {
-    f"{page.stem}-{number}": each
+    f"{page.stem}-{number}": block
     for page in PAGES
-    for number, each in enumerate(filter(commands, blocks(page, "sh|console")))
-} | {"help": "\n".join(f"bertjax {each}" for each in EXAMPLES.values())}
-PYTHON = {f"{page.stem}-{n}": each for page in PAGES for n, each in enumerate(blocks(page, "python"))}
+    for number, block in enumerate(filter(commands, blocks(page, "sh|console")))
+} | {"help": "\n".join(f"bertjax {example}" for example in EXAMPLES.values())}
+PYTHON = {f"{page.stem}-{n}": block for page in PAGES for n, block in enumerate(blocks(page, "python"))}
 FILES = {named[1]: block for block in PYTHON.values() if (named := re.match(r"# (\w+\.py)\n", block))}
 """Snippets that the manual has its reader save."""
 
@@ -122,7 +122,7 @@ def test_commands(name, enter, monkeypatch):
             with monkeypatch.context() as patch, pytest.raises(NotImplementedError):
                 patch.setattr(files, "as_path", str)
                 patch.setattr(bj, words[0], _reached, raising=False)
-                cli.main([re.sub(r"\$SLURM\w+", "0", each) for each in words])
+                cli.main([re.sub(r"\$SLURM\w+", "0", word) for word in words])
         else:
             cli.main(words)
 
@@ -151,14 +151,25 @@ def test_an_objective_and_a_task_each_fit_on_a_screen():
     assert all(code.count("\n") < 60 for code in FILES.values())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_architecture_names_modules_that_exist():
+    names = re.findall(r"`([a-z_]+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    places = [ROOT / "bertjax", ROOT]
+    missing = [
+        name for name in names if not any(list(place.glob(f"{name.rstrip('/')}*")) for place in places)
+    ]
+    assert names and not missing
 
 
 def test_each_flag_that_the_manual_names_for_those_who_migrate_exists(capsys):

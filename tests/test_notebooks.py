@@ -22,22 +22,22 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 def executed(name, folder, **parameters):
     """The outputs of all cells."""
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
-    (cell,) = (each for each in notebook.cells if "parameters" in each.metadata.get("tags", ()))
-    assert all(f"{each} = " in cell.source for each in parameters)
+    (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    assert all(f"{parameter} = " in cell.source for parameter in parameters)
     cell.source += "".join(f"\n{name} = {value!r}" for name, value in parameters.items())
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": folder}}).execute()
-    return [output for each in notebook.cells for output in each.get("outputs", ())]
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
 def shown(outputs, kind):
-    return [each.data[kind] for each in outputs if kind in each.get("data", ())]
+    return [output.data[kind] for output in outputs if kind in output.get("data", ())]
 
 
 @pytest.mark.slow
 def test_pretrain_shows_a_live_plot_in_place_of_lines(toy_file, tmp_path):
     outputs = executed("pretrain", tmp_path, TEXT=str(toy_file), STEPS=20)
     assert len(shown(outputs, "image/png")) == 1 and "mlm_loss" in shown(outputs, "text/html")[0]
-    assert not any("tokens/s" in each.get("text", "") for each in outputs)
+    assert not any("tokens/s" in output.get("text", "") for output in outputs)
 
 
 @pytest.mark.slow
@@ -59,7 +59,7 @@ def test_japanese(tmp_path):
     rng, places = random.Random(0), ["東京", "京都", "大阪", "奈良"]
     texts = [f"{rng.choice(places)}で{n}匹の犬が走っています。" for n in range(60)]
     entities = [
-        {"text": each, "entities": [{"name": each[:2], "span": [0, 2], "type": "地名"}]} for each in texts
+        {"text": text, "entities": [{"name": text[:2], "span": [0, 2], "type": "地名"}]} for text in texts
     ]
     pairs = [{"sentence1": a, "sentence2": rng.choice(texts), "label": rng.choice("ab")} for a in texts]
     (tmp_path / "ner.json").write_text(json.dumps(entities))
@@ -80,7 +80,7 @@ def test_acoustic_tells_ten_tones_apart(tmp_path):
     small = {"DEPTHS": (2,), "UNITS": 32, "STEPS": 100, "SEEDS": 1}
     outputs = executed("acoustic", tmp_path, CLIPS=(tmp_path / "clips.tar.gz").as_uri(), **small)
     assert "How often units are active" in shown(outputs, "text/html")[0]
-    assert [each["clip_error"] for each in bj.compare(list((tmp_path / "runs/acoustic").iterdir())).arms] == [
+    assert [arm["clip_error"] for arm in bj.compare(list((tmp_path / "runs/acoustic").iterdir())).arms] == [
         0
     ] * 3
 

@@ -34,12 +34,12 @@ EXAMPLES = [
 
 
 def observed(folder):
-    corpus, tuned = bj.Corpus(folder / "corpus"), (bj.load(folder / each) for each in ("tuned", "export"))
+    corpus, tuned = bj.Corpus(folder / "corpus"), (bj.load(folder / name) for name in ("tuned", "export"))
     return {
         "tokens": corpus.valid.document(0).tolist(),
         "vectors": bj.load(folder / "run").embed(["bada kile."]).ravel().tolist(),
-        "scores": [each.predict(["bada"], all_scores=True)[0]["scores"]["ki"] for each in tuned],
-        "study": [each["mlm_loss"] for each in bj.compare(folder / "study").arms],
+        "scores": [model.predict(["bada"], all_scores=True)[0]["scores"]["ki"] for model in tuned],
+        "study": [arm["mlm_loss"] for arm in bj.compare(folder / "study").arms],
     }
 
 
@@ -47,7 +47,7 @@ def resumed(run, corpus):
     return bj.pretrain(corpus, out=run, **RUN).summary["mlm_loss"]
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda each: each.name)
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_a_corpus_runs_a_study_and_an_export_give_what_they_gave(folder, tmp_path):
     expected = json.loads((folder / "expected.json").read_text())
     found = observed(folder) | {
@@ -88,11 +88,11 @@ def test_a_stored_fine_tuning_resumes_on_the_examples_that_it_had(unfinished, na
     tuned.export_hf(folder / "export")
     theirs = transformers.pipeline("text-classification", str(folder / "export"), top_k=None, device="cpu")
     scores = [
-        each.predict(["bada [SEP] kile"], all_scores=True)[0]["scores"]
-        for each in (tuned, bj.load(folder / name))
+        model.predict(["bada [SEP] kile"], all_scores=True)[0]["scores"]
+        for model in (tuned, bj.load(folder / name))
     ]
-    scores.append({each["label"]: each["score"] for each in theirs(["bada [SEP] kile"])[0]})
-    assert [each["-"] for each in scores] == pytest.approx([expected[name]] * 3, abs=1e-4)
+    scores.append({guess["label"]: guess["score"] for guess in theirs(["bada [SEP] kile"])[0]})
+    assert [score["-"] for score in scores] == pytest.approx([expected[name]] * 3, abs=1e-4)
 
 
 def test_a_stored_study_takes_another_seed_with_no_setting_stated(unfinished):
@@ -117,10 +117,10 @@ def store(folder, scratch):
     tuned.export_hf(folder / "export")
     bj.ablate({"a": {}}, corpus, out=folder / "study", seeds=1, **RUN)
     checkpoint.discard(folder / "study/runs/a/seed-0/pretraining")
-    for each in [*folder.rglob("tensorboard"), *folder.rglob(".lock"), folder / "study/report.html"]:
-        shutil.rmtree(each) if each.is_dir() else each.unlink()
-    for each in folder.rglob("commit_success.txt"):  # It names the path that it was written at.
-        each.write_text("")
+    for extra in [*folder.rglob("tensorboard"), *folder.rglob(".lock"), folder / "study/report.html"]:
+        shutil.rmtree(extra) if extra.is_dir() else extra.unlink()
+    for path in folder.rglob("commit_success.txt"):  # It names the path that it was written at.
+        path.write_text("")
     (folder / "expected.json").write_text(
         json.dumps(observed(folder) | {"resumed": bert.summary["mlm_loss"]})
     )

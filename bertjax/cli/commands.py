@@ -31,7 +31,7 @@ Model = Annotated[
 File = Annotated[
     str, tyro.conf.arg(metavar="FILE", help="One text a line, or a table like those for finetune.")
 ]
-_LINE_BREAKS = {each: f"\\u{each:04x}" for each in (0x85, 0x2028, 0x2029)}
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def _show(result: dict[str, Any], json: bool) -> None:
@@ -51,7 +51,7 @@ def _paths(names: Sequence[str]) -> list[Any]:
     """The library would take a list of strings that name nothing for texts."""
     from bertjax.system.files import as_path
 
-    return [as_path(each) for each in names]
+    return [as_path(name) for name in names]
 
 
 def _show_summary(model: Any, json: bool) -> None:
@@ -182,9 +182,9 @@ def evaluate(
 
 def predict(model: Model, file: File, /, *, stated: Annotated[Stated, PredictSettings]) -> None:
     """Print a fine-tuned model's predictions as JSON Lines, one for each input, in order."""
-    for each in bj.predict(model, *_paths([file]), **stated):
+    for prediction in bj.predict(model, *_paths([file]), **stated):
         # Other scripts stay legible. The three escaped here would end a line for some readers.
-        line = json_module.dumps(each, ensure_ascii=False).translate(_LINE_BREAKS)
+        line = json_module.dumps(prediction, ensure_ascii=False).translate(_LINE_BREAKS)
         sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
     sys.stdout.flush()
 
@@ -222,7 +222,7 @@ def fill_mask(
     for text, result in results.items():
         print(text)
         for guesses in result if isinstance(result[0], list) else [result]:
-            print("    " + "  ".join(f"{each['token_str']} {each['score']:.2f}" for each in guesses))
+            print("    " + "  ".join(f"{guess['token_str']} {guess['score']:.2f}" for guess in guesses))
 
 
 def export(model: Model, /, *, out: str, json: bool = False) -> None:
@@ -241,8 +241,8 @@ def export(model: Model, /, *, out: str, json: bool = False) -> None:
 def _tasks(given: list[list[str]]) -> dict[str, dict[str, Any]]:
     tasks: dict[str, dict[str, Any]] = {}
     for words in given:
-        settings = dict(each.split("=", 1) for each in words if re.match(r"[a-z_-]+=", each))
-        name, *files = [each for each in words if not re.match(r"[a-z_-]+=", each)] or [""]
+        settings = dict(word.split("=", 1) for word in words if re.match(r"[a-z_-]+=", word))
+        name, *files = [word for word in words if not re.match(r"[a-z_-]+=", word)] or [""]
         require(len(files) in (1, 2), "--task takes a name, a training file and perhaps a dev file.")
         require(
             name not in tasks, f"there are two tasks named {name}. Rename one, and add task={name} to it."

@@ -207,7 +207,7 @@ def _clip(value: int, low: int, high: int) -> int:
 
 def _for(config: type, values: dict[str, Any]) -> dict[str, Any]:
     """Those that are fields of `config`, and are not left open."""
-    return {each.name: values[each.name] for each in fields(config) if values.get(each.name) is not None}
+    return {field.name: values[field.name] for field in fields(config) if values.get(field.name) is not None}
 
 
 def _peak_rate(optimizer: str | None, model: ModelConfig, steps: int, pretrained: bool) -> float:

@@ -72,12 +72,12 @@ class ModelConfig(Settings):
 
     def layer_numbers(self, numbers: Sequence[int]) -> tuple[int, ...]:
         """With those that count back from the last made positive."""
-        for each in numbers:
+        for number in numbers:
             require(
-                -self.layers - 1 <= each <= self.layers,
-                f"there is no layer {each}. The model has 0 (the embeddings) to {self.layers}, or -1.",
+                -self.layers - 1 <= number <= self.layers,
+                f"there is no layer {number}. The model has 0 (the embeddings) to {self.layers}, or -1.",
             )
-        return tuple(each % (self.layers + 1) for each in numbers)
+        return tuple(number % (self.layers + 1) for number in numbers)
 
 
 @documented

@@ -74,7 +74,7 @@ class PrepareSettings(Settings):
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
         self._within("workers", 1, 1024)
-        require(all(each.strip("./") for each in self.exclude), "each pattern in exclude must name files.")
+        require(all(name.strip("./") for name in self.exclude), "each pattern in exclude must name files.")
         _require_encoding(self.encoding)
         require(
             self.shard is None
@@ -122,7 +122,7 @@ class _Hosts(Settings):
     def _check(self) -> None:
         super()._check()
         self._within("num_processes", 1)
-        stated = [each is not None for each in (self.coordinator, self.num_processes, self.process_id)]
+        stated = [setting is not None for setting in (self.coordinator, self.num_processes, self.process_id)]
         require(
             all(stated) or not any(stated) or self.num_processes == 1,
             "give --coordinator, --num-processes and --process-id together.",

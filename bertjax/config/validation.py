@@ -16,7 +16,7 @@ def _fits(value: Any, kind: Any) -> bool:
     if origin is Literal:
         return value in arguments
     if origin in (Union, UnionType):
-        return any(_fits(value, each) for each in arguments)
+        return any(_fits(value, argument) for argument in arguments)
     if origin in (tuple, Sequence):
         if not isinstance(value, tuple | list):
             return False
@@ -73,9 +73,9 @@ class Settings:
     def changed(self, *names: str) -> list[str]:
         """Those of the names that are its fields and do not have their defaults."""
         return [
-            each.name
-            for each in fields(self)
-            if each.name in names and getattr(self, each.name) != each.default
+            field.name
+            for field in fields(self)
+            if field.name in names and getattr(self, field.name) != field.default
         ]
 
     def _check(self) -> None:
@@ -89,4 +89,4 @@ class Settings:
 
 
 def as_flags(names: list[str]) -> str:
-    return ", ".join("--" + each.replace("_", "-") for each in names)
+    return ", ".join("--" + name.replace("_", "-") for name in names)

@@ -60,7 +60,7 @@ def ablate(call: _Ablate, given: Stated) -> Results:
         settings, model = AblateSettings.given(common), corpus if grid else init
         start = None if model is None else hosts.together(lambda: load(model))
         arms = arms_of(study, recipe_for(settings, start).model)
-        _require_own_names([given, *(each.pretrain for each in arms.values())])
+        _require_own_names([given, *(arm.pretrain for arm in arms.values())])
         running = Study(
             folder, arms, dict(call.tasks or {}), common, start, stored or {"arms": {}, "tasks": {}}
         )
@@ -94,9 +94,9 @@ def ablate(call: _Ablate, given: Stated) -> Results:
 
 def _require_own_names(statements: list[dict[str, Any]]) -> None:
     """Functions that one factory has made share a name, and runs know an activation only by that."""
-    given = [each["activation"] for each in statements if each.get("activation") is not None]
-    before = {each: get_activation(each) for each in given if isinstance(each, str)}
-    for function in (each for each in given if not isinstance(each, str)):
+    given = [statement["activation"] for statement in statements if statement.get("activation") is not None]
+    before = {name: get_activation(name) for name in given if isinstance(name, str)}
+    for function in (activation for activation in given if not isinstance(activation, str)):
         name = activation_name(function)
         require(
             before.setdefault(name, function) is function,
@@ -106,8 +106,11 @@ def _require_own_names(statements: list[dict[str, Any]]) -> None:
 
 def _refuse_pretraining_settings(settings: AblateSettings, init: object) -> None:
     allowed, defaults = OF_MACHINES | {"seed", "seeds"}, vars(AblateSettings())
-    stated = [name for name, each in vars(settings).items() if name not in allowed and each != defaults[name]]
-    stated += ["init"] * (init is not None)
+    stated = [
+        name for name, value in vars(settings).items() if name not in allowed and value != defaults[name]
+    ]
+    if init is not None:
+        stated.append("init")
     require(not stated, f"the finetuning study pretrains nothing, so it takes no {', '.join(stated)}.")
 
 

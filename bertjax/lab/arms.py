@@ -47,7 +47,7 @@ STUDIES: dict[str, Callable[[ModelConfig], Table]] = {
         "ltr+bilstm": {"pretrained": "ltr", "finetune": {"bilstm": True}},
     },
     "masking": lambda _: {
-        "-".join(map(str, mix)): {"mask_mix": [each / 100 for each in mix]} for mix in _MIXES
+        "-".join(map(str, mix)): {"mask_mix": [percent / 100 for percent in mix]} for mix in _MIXES
     },
     "sizes": _sizes,
     FINETUNING: _grid,

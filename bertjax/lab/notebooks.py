@@ -20,6 +20,6 @@ def workspace(name: str) -> Path:
         home = Path("/content/drive/MyDrive/bertjax")
     runtime.set_up()
     hardware = runtime.hardware()
-    slow = " That suits only small models." * (hardware.platform == "cpu")
+    slow = " That suits only small models." if hardware.platform == "cpu" else ""
     log.info("Devices: %s.%s Results go to %s.", hardware, slow, (home / name).absolute())
     return home / name

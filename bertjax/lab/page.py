@@ -67,12 +67,12 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
     def cells(texts: Iterable[str]) -> str:
         return "".join(
-            f"<td class={each}>{each}</td>" if each in ("better", "worse") else f"<td>{escape(each)}</td>"
-            for each in texts
+            f"<td class={text}>{text}</td>" if text in ("better", "worse") else f"<td>{escape(text)}</td>"
+            for text in texts
         )
 
-    lines = [f"<tr>{''.join(f'<th>{escape(each)}</th>' for each in rows[0])}</tr>"]
-    for above, (first, *rest) in zip([None, *(each[0] for each in rows[1:])], rows[1:], strict=False):
+    lines = [f"<tr>{''.join(f'<th>{escape(cell)}</th>' for cell in rows[0])}</tr>"]
+    for above, (first, *rest) in zip([None, *(row[0] for row in rows[1:])], rows[1:], strict=False):
         new = first != above
-        lines.append(f"<tr{' class=first' * new}>{cells([first * new, *rest])}</tr>")
+        lines.append(f"<tr{' class=first' if new else ''}>{cells([first if new else '', *rest])}</tr>")
     return "<div><table>\n" + "\n".join(lines) + "\n</table></div>"

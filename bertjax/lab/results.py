@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils.epath import Path
 
+from bertjax.config.documentation import documented
 from bertjax.config.merit import lower_is_better
 from bertjax.errors import require
 from bertjax.lab.page import Content, fragment
@@ -35,13 +36,17 @@ class Row(NamedTuple):
     verdict: str = ""
 
 
+@documented
 @dataclass(frozen=True, repr=False)
 class Results:
     """A table of scores by arm, which prints as text and shows in a notebook as a page."""
 
     title: str
+    """The study's name."""
     trials: Arms
+    """Each run's records and scores, by arm and seed. The first arm is the baseline."""
     stated_loss: float | None = None
+    """The held-out loss to which steps are counted, if one was given."""
     best: str | None = None
     """The folder of a fine-tuning grid's best run."""
 
@@ -52,7 +57,7 @@ class Results:
     @cached_property
     def loss_name(self) -> str | None:
         """The baseline's held-out loss."""
-        records = [record for each in self._baseline.values() for record in each.records]
+        records = [record for trial in self._baseline.values() for record in trial.records]
         return next(
             (n for n in ("mlm_loss", "next_token_loss", "loss") if any(n in r for r in records)), None
         )
@@ -61,7 +66,7 @@ class Results:
     def target_loss(self) -> float | None:
         """Unless one is stated, the baseline's half way through its run."""
         name = self.loss_name or ""
-        curves = [each.curve(name) for each in self._baseline.values() if name in each.scores]
+        curves = [trial.curve(name) for trial in self._baseline.values() if name in trial.scores]
         halves = [np.interp(steps[-1] / 2, steps, losses) for steps, losses in curves if len(steps) > 2]
         return self.stated_loss or (float(np.mean(halves)) if halves else None)
 
@@ -76,26 +81,28 @@ class Results:
     @cached_property
     def _rows(self) -> list[Row]:
         arms = {
-            n: {seed: self._with_steps(each) for seed, each in arm.items()} for n, arm in self.trials.items()
+            n: {seed: self._with_steps(trial) for seed, trial in arm.items()}
+            for n, arm in self.trials.items()
         }
-        measures = {name: None for arm in arms.values() for each in arm.values() for name in each.scores}
+        measures = {name: None for arm in arms.values() for trial in arm.values() for name in trial.scores}
         first = next(iter(arms.values()))
         rows = (_row(measure, name, arm, first) for measure in measures for name, arm in arms.items())
-        return [each for each in rows if each.seeds or each.verdict]
+        return [row for row in rows if row.seeds or row.verdict]
 
     @property
     def table(self) -> list[Row]:
         """`pandas.DataFrame(results.table)` makes a data frame of it."""
         sized = self.differences.keys() & {"layers", "width"}
-        return [each for each in self._rows if each.measure not in _MINOR + ("perplexity",) * (not sized)]
+        left_out = _MINOR if sized else (*_MINOR, "perplexity")
+        return [row for row in self._rows if row.measure not in left_out]
 
     @cached_property
     def differences(self) -> dict[str, list[Any]]:
         """The settings that differ, with each arm's value."""
-        arms = [next((each.settings for each in arm.values()), None) for arm in self.trials.values()]
-        names = {name: None for each in arms for name in each or ()}
-        differing = [n for n in names if len({repr(each.get(n)) for each in arms if each is not None}) > 1]
-        return {name: [(each or {}).get(name) for each in arms] for name in differing}
+        arms = [next((trial.settings for trial in arm.values()), None) for arm in self.trials.values()]
+        names = {name: None for arm in arms for name in arm or ()}
+        differing = [n for n in names if len({repr(arm.get(n)) for arm in arms if arm is not None}) > 1]
+        return {name: [(arm or {}).get(name) for arm in arms] for name in differing}
 
     @property
     def arms(self) -> list[dict[str, Any]]:
@@ -108,17 +115,17 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        diverged = any(each.diverged for arm in self.trials.values() for each in arm.values())
+        diverged = any(trial.diverged for arm in self.trials.values() for trial in arm.values())
         notes = {
             "Differences are from the first arm, paired by seed. Intervals are 95%, each by itself, so about "
             "one in twenty would exclude zero by chance.": len(self.trials) > 1,
             f"{_STEPS} counts the steps to a held-out {self.loss_name} of {self.target_loss or 0:.3f}.": any(
-                each.measure == _STEPS for each in self._rows
+                row.measure == _STEPS for row in self._rows
             ),
             "Scores on other held-out data, as with another objective or length, are not compared. Compare "
-            "such arms by fine-tuning them.": any(each.verdict == "not comparable" for each in self._rows),
+            "such arms by fine-tuning them.": any(row.verdict == "not comparable" for row in self._rows),
             f"The best run is {self.best}. The dev data chose it, so its score is a little high.": self.best,
-            "No run has finished yet." + " Some have diverged." * diverged: not self._rows,
+            "No run has finished yet." + (" Some have diverged." if diverged else ""): not self._rows,
         }
         return [text for text, applies in notes.items() if applies]
 
@@ -128,7 +135,7 @@ class Results:
         for row in self.table:
             form = ",.0f" if row.measure == _STEPS else ".1f" if row.measure == "perplexity" else ".4f"
             mean = "" if row.mean is None else format(row.mean, form)
-            gap, low, high = ("" if each is None else format(each, f"+{form}") for each in row[4:7])
+            gap, low, high = ("" if value is None else format(value, f"+{form}") for value in row[4:7])
             lines.append(
                 [row.measure, row.arm, str(row.seeds), mean, gap, low and f"{low} to {high}", row.verdict]
             )
@@ -140,7 +147,7 @@ class Results:
             return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) else cell
 
         text = io.StringIO()
-        csv.writer(text).writerows([Row._fields, *(map(inert, each) for each in self.table)])
+        csv.writer(text).writerows([Row._fields, *(map(inert, row) for row in self.table)])
         return text.getvalue()
 
     def __repr__(self) -> str:
@@ -175,9 +182,9 @@ class Results:
 def _row(measure: str, name: str, arm: dict[int, Trial], baseline: dict[int, Trial]) -> Row:
     def scores(trials: dict[int, Trial]) -> tuple[dict[int, float], str]:
         """By seed, and why they have no mean. One of only the seeds that did well would flatter the arm."""
-        found = {seed: each.scores[measure] for seed, each in trials.items() if measure in each.scores}
+        found = {seed: trial.scores[measure] for seed, trial in trials.items() if measure in trial.scores}
         faults = {
-            "diverged": sum(each.diverged for seed, each in trials.items() if seed not in found),
+            "diverged": sum(trial.diverged for seed, trial in trials.items() if seed not in found),
             "not reached": list(found.values()).count(np.inf),
             "reached before the first score": list(found.values()).count(-np.inf),
         }
@@ -208,8 +215,8 @@ def compare(runs: Runs, target_loss: float | None = None) -> Results:
     held-out loss `target_loss` are counted.
     """
     if isinstance(runs, Mapping):
-        return Results("Runs", {name: _arm(name, each) for name, each in runs.items()}, target_loss)
-    folders = [as_path(each) for each in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+        return Results("Runs", {name: _arm(name, run) for name, run in runs.items()}, target_loss)
+    folders = [as_path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     require(folders, "give at least one run or a study.")
     if any(map(is_study, folders)):
         require(len(folders) == 1, "a study is reported alone. Give one study, or any number of runs.")
@@ -221,7 +228,7 @@ def compare(runs: Runs, target_loss: float | None = None) -> Results:
 
 def _arm(name: str, folders: Sequence[PathLike]) -> dict[int, Trial]:
     require(not isinstance(folders, str | os.PathLike), f"give {name} a list of runs, one for each seed.")
-    arm = dict(read_run(as_path(each)) for each in folders)
+    arm = dict(read_run(as_path(folder)) for folder in folders)
     require(len(arm) == len(folders), f"two runs of {name} have the same seed.")
     return arm
 

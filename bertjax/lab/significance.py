@@ -41,7 +41,7 @@ def paired_difference(
 
 def steps_to_reach(target: float, steps: Sequence[int], losses: Sequence[float]) -> float:
     """When the line through the scores first falls to `target`: inf if never, and -inf if it starts below."""
-    after = next((n for n, each in enumerate(losses) if each <= target), None)
+    after = next((n for n, loss in enumerate(losses) if loss <= target), None)
     if not after:
         return math.inf if after is None else -math.inf
     around = slice(after - 1, after + 1)

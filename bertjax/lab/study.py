@@ -32,7 +32,7 @@ from bertjax.workflows.pretraining import activation_for, recipe_for, run_pretra
 from bertjax.workflows.starts import weights_fingerprint
 
 _SCORES_IN_A_RUN = 5
-OF_MACHINES = {each.name for each in fields(RunSettings)}
+OF_MACHINES = {field.name for field in fields(RunSettings)}
 
 
 @dataclass
@@ -104,10 +104,12 @@ class Study:
             model = source.config if isinstance(source, Bert) else self.recipe(name).model
             with _within(f"the arm {name}"):
                 stated = FinetuneSettings.given(arm.finetune)
-            tuning = {f"finetune.{each}": getattr(stated, each) for each in arm.finetune}
+            tuning = {f"finetune.{setting}": getattr(stated, setting) for setting in arm.finetune}
             # A run may change these as it likes, but an arm that states one is about it.
             tuning |= {
-                each: arm.pretrain[each] for each in ("precision", "attention") if each in arm.pretrain
+                setting: arm.pretrain[setting]
+                for setting in ("precision", "attention")
+                if setting in arm.pretrain
             }
             arms[name] = {
                 "pretrained": arm.pretrained,
@@ -119,7 +121,7 @@ class Study:
                 with _within(f"the task {task}"):
                     tasks[task] = tasks.get(task) or self._task(task, source.tokenizer, model)
         objectives = {self.recipe(name).rows.objective for name in self.arms if self.text}
-        if not self.tasks and (len(objectives) > 1 or any(each.finetune for each in self.arms.values())):
+        if not self.tasks and (len(objectives) > 1 or any(arm.finetune for arm in self.arms.values())):
             log.warning("some of these arms can be compared only by fine-tuning them. Give a --task.")
         data = {"corpus": self.text and self.text.fingerprint}
         return data | {"start": self.start and weights_fingerprint(self.start), "arms": arms, "tasks": tasks}
@@ -145,7 +147,8 @@ class Study:
             for name, before in self.stored[kind].items():
                 now = manifest[kind].get(name)
                 found += [
-                    f"{each} for {name}" for each in (compare_one(name, before, now) if now else ["a place"])
+                    f"{change} for {name}"
+                    for change in (compare_one(name, before, now) if now else ["a place"])
                 ]
         if not found and self.text and manifest["arms"].keys() - self.stored["arms"].keys():
             # A new arm takes today's defaults, so those must give the baseline too.
@@ -156,18 +159,22 @@ class Study:
     def _arm_changes(self, name: str, before: Json, now: Json) -> list[str]:
         parts = "pretrained", "stated"
         found = resuming.changes({n: before[n] for n in parts}, {n: now[n] for n in parts}, both_ways=True)
-        found += [f"its own {each}" for each in before["own"] if each not in now["own"]]
+        found += [f"its own {setting}" for setting in before["own"] if setting not in now["own"]]
         if stored := before["pretraining"]:
             stated = self._stated(name)
-            scoring = {each: stated[each] for each in ("eval_every", "eval_rows") if each in stated}
+            scoring = {
+                setting: stated[setting] for setting in ("eval_every", "eval_rows") if setting in stated
+            }
             found += resuming.conflicts(stored, PretrainSettings, stated)
             values = {"activation_values": self._activation_values(name)}
             found += resuming.changes(stored, values | {"settings": scoring})
         return found
 
     def _task_changes(self, name: str, before: Json, now: Json) -> list[str]:
-        decisive = without_names(before, "encoding", "header", *["metric"] * (before["metric"] is None))
-        return resuming.changes(before, {each: now[each] for each in decisive})
+        decisive = without_names(
+            before, "encoding", "header", *(["metric"] if before["metric"] is None else [])
+        )
+        return resuming.changes(before, {setting: now[setting] for setting in decisive})
 
     def run(self, arm: str, seed: int, title: str) -> None:
         model: Any = self.start
@@ -195,7 +202,7 @@ class Study:
 
 
 def without_names(settings: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: each for name, each in settings.items() if name not in names}
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 @contextmanager

@@ -41,13 +41,15 @@ class Trial:
     diverged: bool = False
 
     def curve(self, name: str) -> tuple[list[int], list[float]]:
-        records = [each for each in self.records if name in each]
-        return [each["step"] for each in records], [each[name] for each in records]
+        records = [record for record in self.records if name in record]
+        return [record["step"] for record in records], [record[name] for record in records]
 
     @property
     def activations(self) -> dict[str, dict[str, Any]]:
         """The latest diagnostics, by layer."""
-        return next((each["activations"] for each in reversed(self.records) if "activations" in each), {})
+        return next(
+            (record["activations"] for record in reversed(self.records) if "activations" in record), {}
+        )
 
 
 Arms = dict[str, dict[int, Trial]]
@@ -70,17 +72,17 @@ def read_run(folder: Path) -> tuple[int, Trial]:
     settings = resuming.flat({name: value for name, value in manifest.items() if name != "settings"})
     result, records = read_result(folder) or {}, read_records(folder)
     if settings.get("objective") == "ltr":  # Its loss is no masked-word loss.
-        result, *records = (_renamed(each, "mlm_", "next_token_") for each in (result, *records))
-    scores = {name: each for name, each in result.items() if name not in _NOT_SCORES}
+        result, *records = (_renamed(record, "mlm_", "next_token_") for record in (result, *records))
+    scores = {name: score for name, score in result.items() if name not in _NOT_SCORES}
     if "mlm_loss" in scores:
         scores["perplexity"] = math.exp(scores["mlm_loss"])
-    shown = {name: each for name, each in settings.items() if name not in _NOT_SETTINGS}
+    shown = {name: value for name, value in settings.items() if name not in _NOT_SETTINGS}
     scored_on = dict.fromkeys(scores, result.get("scored_on"))
     return seed, Trial(shown, records, scores, scored_on, "diverged" in result)
 
 
 def _renamed(record: Record, old: str, new: str) -> Record:
-    return {name.replace(old, new): each for name, each in record.items()}
+    return {name.replace(old, new): value for name, value in record.items()}
 
 
 def read_study_manifest(folder: Path) -> dict[str, Any]:
@@ -111,8 +113,8 @@ def _with_task(trial: Trial | None, task: str, tuned: Trial) -> Trial:
     """With the task's main score, and any accuracy. Without pretraining, the curves are the fine-tuning's."""
     trial = trial or Trial(tuned.settings, tuned.records)
     main = {
-        f"{task}_{name}": each
-        for n, (name, each) in enumerate(tuned.scores.items())
+        f"{task}_{name}": score
+        for n, (name, score) in enumerate(tuned.scores.items())
         if not n or name == "accuracy"
     }
     return replace(trial, scores=trial.scores | main, diverged=trial.diverged or tuned.diverged)

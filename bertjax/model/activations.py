@@ -67,7 +67,7 @@ def name_of(function: Activation, preferred: str = "") -> str:
     if isinstance(function, partial) and function.func is leaky_relu:
         slope = function.keywords["slope"]
         return "leaky_relu" if slope == 0.01 else f"leaky_relu:{slope}"
-    known = [name for name, each in _BUILT_IN.items() if each is function]
+    known = [name for name, known in _BUILT_IN.items() if known is function]
     known += [name for name, functions in _registered.items() if function in functions]
     if known:
         return preferred if preferred in known else known[0]
@@ -93,13 +93,16 @@ def remembered(activation: Activation) -> str:
     name = name_of(activation)
     _require_no_weights(name, activation)
     if name.partition(":")[0] not in _BUILT_IN:
-        _registered[name] = [*(each for each in _registered.get(name, ()) if each != activation), activation]
+        _registered[name] = [
+            *(other for other in _registered.get(name, ()) if other != activation),
+            activation,
+        ]
     return name
 
 
 def get_activation(name: str) -> Activation:
     """The function that a built-in or registered `name` stands for."""
-    known = _BUILT_IN | {each: functions[-1] for each, functions in _registered.items()}
+    known = _BUILT_IN | {name: functions[-1] for name, functions in _registered.items()}
     if name in known:
         return known[name]
     family, _, argument = name.partition(":")
@@ -136,7 +139,9 @@ def sample_values(function: Activation) -> list[float]:
 def with_values(name: str, values: list[float]) -> Activation | None:
     """Of the functions with that name, the one whose `sample_values` these are, but for rounding."""
     functions = reversed(_registered.get(name) or [get_activation(name)])
-    return next((each for each in functions if np.allclose(sample_values(each), values, 2e-5, 2e-5)), None)
+    return next(
+        (function for function in functions if np.allclose(sample_values(function), values, 2e-5, 2e-5)), None
+    )
 
 
 def built_in_name(function: Activation) -> str | None:
@@ -146,4 +151,4 @@ def built_in_name(function: Activation) -> str | None:
     far = np.geomspace(10, 1e4, 20)
     points = jnp.float32(np.concatenate([-far, np.linspace(-10, 10, 400), far]))[None]
     values = function(points)
-    return next((n for n, each in _BUILT_IN.items() if np.allclose(values, each(points), 1e-5, 2e-6)), None)
+    return next((n for n, known in _BUILT_IN.items() if np.allclose(values, known(points), 1e-5, 2e-6)), None)

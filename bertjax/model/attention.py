@@ -33,7 +33,7 @@ def attend(
     """The queries are those at `positions`, or all. `kernel` is used wherever it gives the same result."""
     query *= query.shape[-1] ** -0.5
     if kernel and positions is None and (noise is None or rate == 0):
-        query, key, value = (each.astype(dtype) for each in (query, key, value))
+        query, key, value = (array.astype(dtype) for array in (query, key, value))
         return kernel(query, key, value, sequence_ids, causal).astype(jnp.float32)
     positions, heads = all_positions(sequence_ids) if positions is None else positions, query.shape[2]
     scores = matmul(query.swapaxes(1, 2), key.swapaxes(1, 2), dtype, flip_b=True)
@@ -58,8 +58,8 @@ def kernel_fault(kernel: Kernel, config: ModelConfig, length: int) -> str | None
 
     try:
         fused, plain = (
-            np.asarray(jax.jit(partial(results, each))(sequence_ids, upstream, *inputs))
-            for each in (kernel, None)
+            np.asarray(jax.jit(partial(results, candidate))(sequence_ids, upstream, *inputs))
+            for candidate in (kernel, None)
         )
     except Exception as error:  # A missing library, an old chip or an odd shape each fail in their own way.
         return (str(error).strip() or repr(error)).splitlines()[0][:200]
@@ -88,7 +88,9 @@ class Attention(nnx.Module):
         """`x` is `context` at `positions`, or all of it."""
         config = self.config
         projected = self.query(x), self.key(context), self.value(context)
-        query, key, value = (each.reshape(*each.shape[:2], config.heads, -1) for each in projected)
+        query, key, value = (
+            projection.reshape(*projection.shape[:2], config.heads, -1) for projection in projected
+        )
         attended = attend(
             query,
             key,

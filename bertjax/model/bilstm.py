@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from bertjax.model.layers import Dense, initial_matrix
+from bertjax.rounding import divide_up
 
 
 class LSTM(nnx.Module):
@@ -41,7 +42,7 @@ class BiLSTM(nnx.Module):
     """Two layers. Its output is the forward half, then the backward half."""
 
     def __init__(self, inputs: int, width: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.half = -(-width // 2)
+        self.half = divide_up(width, 2)
         self.forward, self.backward = (
             nnx.List(LSTM(size, self.half, dtype, rngs) for size in (inputs, 2 * self.half)) for _ in range(2)
         )

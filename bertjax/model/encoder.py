@@ -77,11 +77,15 @@ class Encoder(nnx.Module):
         def apply(layer: Any, depth: ArrayLike, x: Array, positions: Array | None = None) -> Array:
             return layer(x, positions, sequence_ids, site(noise, depth))
 
+        def carry_and_keep(x: Array, layer_and_depth: tuple[Any, Array]) -> tuple[Array, Array]:
+            output = apply(*layer_and_depth, x)
+            return output, output
+
         apply = jax.checkpoint(apply) if self.remat else apply
         states, (*inner, last) = [x], self.layers
         if self.scan and inner:
-            stacked = jax.tree.map(lambda *each: jnp.stack(each), *inner), jnp.arange(len(inner)) + 1
-            x, outputs = jax.lax.scan(lambda x, each: (apply(*each, x),) * 2, x, stacked)
+            stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *inner), jnp.arange(len(inner)) + 1
+            x, outputs = jax.lax.scan(carry_and_keep, x, stacked)
             states += list(outputs)
         else:
             for depth, layer in enumerate(inner, 1):

@@ -16,9 +16,9 @@ _TOKEN_DEVIATION = 0.04
 _MOST_WAVES = 16
 _NEIGHBOUR_SCORE, _SAME_TOKEN_SCORE = 8, 10
 """A head's attention scores. Those of other tokens are about 0."""
-_TOKENS, _POSITIONS, _TYPES = (f"encoder.embeddings.{each}" for each in ("tokens", "positions", "types"))
+_TOKENS, _POSITIONS, _TYPES = (f"encoder.embeddings.{table}" for table in ("tokens", "positions", "types"))
 _QUERY, _KEY, _VALUE, _OUT = (
-    f"encoder.layers.0.attention.{each}.kernel" for each in ("query", "key", "value", "out")
+    f"encoder.layers.0.attention.{part}.kernel" for part in ("query", "key", "value", "out")
 )
 
 
@@ -30,7 +30,7 @@ def with_head_start(
     word_vectors: Callable[[int], Float[np.ndarray, "vocabulary width"]],
 ) -> Weights:
     """`word_vectors` gives each token a vector of length 1 in that many dimensions."""
-    weights = {name: np.array(each) for name, each in random.items()}
+    weights = {name: np.array(weight) for name, weight in random.items()}
     for name in _TOKENS, _POSITIONS, _TYPES:
         weights[name] /= 4
     waves = min(_MOST_WAVES, model.width // 8, model.width // model.heads // 2) * parts.neighbours
@@ -64,8 +64,8 @@ def with_head_start(
 def _frequencies(waves: int, positions: int) -> np.ndarray:
     """About evenly spread. Exactly even ones would repeat, and confuse a neighbour with a far position."""
     tried = (np.arange(waves) + np.random.default_rng(0).random((500, waves))) * 0.75 * np.pi / waves
-    likeness = (np.cos(each[:, None] * np.arange(2, positions)).mean(0) for each in tried)
-    return tried[np.argmin([np.exp(16 * each).sum() for each in likeness])]
+    likeness = (np.cos(frequencies[:, None] * np.arange(2, positions)).mean(0) for frequencies in tried)
+    return tried[np.argmin([np.exp(16 * similarity).sum() for similarity in likeness])]
 
 
 def _look_at_neighbours(weights: Weights, model: ModelConfig, frequencies: np.ndarray, token: float) -> None:
@@ -100,7 +100,7 @@ def _look_for_the_same_token(weights: Weights, model: ModelConfig, taken: int) -
     gain = np.sqrt(1.5 * _SAME_TOKEN_SCORE * np.sqrt(depth) / free)
     # A token matches itself best, which slows a head's other learning. So the nearest ones are spared,
     # unless there are no others.
-    for head in range(max(model.heads // 2, 2) * (model.heads > 2), model.heads):
+    for head in range(max(model.heads // 2, 2) if model.heads > 2 else 0, model.heads):
         projection = np.linalg.qr(rng.standard_normal((model.width - taken, free)))[0]
         for name in _QUERY, _KEY:
             # Twice the score, or the neighbour would be lost beside the match.

@@ -45,7 +45,7 @@ def initial_vector(size: int, value: float) -> nnx.Param:
 
 
 def gather(x: Float[Array, "rows length ..."], positions: Int[Array, "rows slots"]) -> Array:
-    return jax.vmap(lambda row, each: row[each])(x, positions)
+    return jax.vmap(lambda row, wanted: row[wanted])(x, positions)
 
 
 def same_sequence(sequence_ids: Int[Array, "rows length"], positions: Int[Array, "rows slots"]) -> Array:

@@ -82,7 +82,7 @@ class Network(nnx.Module):
     ) -> dict[str, Hidden]:
         wanted = jnp.concatenate(list(positions.values()), axis=1)
         hidden = self._read(inputs, wanted, "sequence" in positions, noise)
-        ends = list(accumulate(jnp.shape(each)[1] for each in positions.values()))
+        ends = list(accumulate(jnp.shape(position)[1] for position in positions.values()))
         return dict(zip(positions, jnp.split(hidden, ends[:-1], axis=1), strict=True))
 
     def _read(
@@ -96,7 +96,7 @@ class Network(nnx.Module):
         )
         if config.features:
             states = self.encoder.hidden_states(inputs)
-            x = jax.lax.stop_gradient(jnp.concatenate([states[each] for each in config.features], -1))
+            x = jax.lax.stop_gradient(jnp.concatenate([states[feature] for feature in config.features], -1))
         elif self.bilstm:
             x = self.encoder(inputs, noise=noise)
         else:

@@ -81,5 +81,7 @@ def work_of(model: ModelConfig, phase: Phase) -> Work:
     """A step of the phase."""
     rows, objectives = phase.rows, objectives_in(phase.rows.objective).values()
     read = sum(objective.positions_read(rows) for objective in objectives)
-    predicted = sum(each.positions_read(rows) for each in objectives if issubclass(each, WordObjective))
+    predicted = sum(
+        objective.positions_read(rows) for objective in objectives if issubclass(objective, WordObjective)
+    )
     return step_work(model, phase.batch_size, rows.seq_len, read, predicted, phase.candidates)

@@ -63,7 +63,7 @@ def _nested(flat: Json) -> Json:
     flat = flat | {"seed": 0}
     recipe: Json = {"head_start": None}
     for name, config in SECTIONS.items():
-        if values := {each.name: flat.pop(each.name) for each in fields(config) if each.name in flat}:
+        if values := {field.name: flat.pop(field.name) for field in fields(config) if field.name in flat}:
             recipe[name] = values
     scoring = {name: flat.pop(name) for name in ("eval_every", "eval_rows")}
     return flat | recipe | {"settings": _pretraining_settings(recipe) | scoring}

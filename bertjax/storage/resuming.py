@@ -43,7 +43,7 @@ def to_keep(settings: Settings | Json) -> Json:
 
 def recipe_of(run: Json, kind: type[Stored]) -> Stored:
     """A `Recipe` or a `FinetuneRecipe`."""
-    values = {each.name: run[each.name] for each in fields(kind) if each.name in run}  # type: ignore[arg-type]
+    values = {field.name: run[field.name] for field in fields(kind) if field.name in run}  # type: ignore[arg-type]
     configs = {name: SECTIONS[name](**values[name]) for name in SECTIONS if values.get(name)}
     return kind(**values | configs)
 
@@ -71,7 +71,7 @@ def _fixed(run: Json, kind: type[Settings]) -> Json:
     """The recipe's values for the settings of the same names."""
     values = {name: value for section in SECTIONS for name, value in (run.get(section) or {}).items()}
     values |= {name: value for name, value in run.items() if name not in SECTIONS}
-    names = {each.name for each in fields(kind)}
+    names = {field.name for field in fields(kind)}
     return {name: value for name, value in values.items() if name in names}
 
 
@@ -95,7 +95,7 @@ def flat(settings: Json) -> Json:
 def plain(value: Any) -> Any:
     """As JSON gives it back."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    return [plain(each) for each in value] if isinstance(value, tuple | list) else value
+    return [plain(item) for item in value] if isinstance(value, tuple | list) else value
 
 
 def _by_path(settings: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -107,7 +107,7 @@ def _by_path(settings: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _short_names(paths: list[str]) -> list[str]:
-    lasts = [each.rpartition(".")[2] for each in paths]
+    lasts = [path.rpartition(".")[2] for path in paths]
     return [last if lasts.count(last) == 1 else path for path, last in zip(paths, lasts, strict=True)]
 
 

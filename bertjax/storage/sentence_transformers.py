@@ -48,13 +48,13 @@ def read_embedder(model: object, folder: Path) -> Embedder | None:
 
 def _read(folder: Path) -> Embedder | None:
     modules = read_json(folder / _MODULES, list)
-    kinds = [each["type"].rpartition(".")[2] for each in modules]
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
     if kinds == ["Transformer"]:  # A cross-encoder.
         return None
     normalize = kinds[-1:] == ["Normalize"]
     dense = modules[2 : len(modules) - normalize]
     require(
-        kinds == ["Transformer", "Pooling", *["Dense"] * len(dense), *["Normalize"] * normalize],
+        kinds == ["Transformer", "Pooling", *["Dense"] * len(dense), *(["Normalize"] if normalize else [])],
         f"they are {', '.join(kinds)}, and not a Transformer, Pooling, any Dense layers and a Normalize.",
     )
     encoder, general = read_settings(folder / _ENCODER), read_settings(folder / _GENERAL)
@@ -63,7 +63,7 @@ def _read(folder: Path) -> Embedder | None:
     pooling = read_json(folder / modules[1]["path"] / "config.json")
     return Embedder(
         poolings=_poolings(pooling),
-        projections=tuple(_projection(folder / each["path"]) for each in dense),
+        projections=tuple(_projection(folder / module["path"]) for module in dense),
         normalize=normalize,
         max_len=(encoder.get("tokenizer_args") or {}).get("model_max_length", encoder.get("max_seq_length")),
         lowercase=bool(encoder.get("do_lower_case")),
@@ -107,7 +107,7 @@ def write_embedder(embedder: Embedder, width: int, longest: int, folder: Path) -
     """In the format from before sentence-transformers 5.4, which more servers read."""
     require(not embedder.fault, f"{embedder.fault} An export would give other vectors.")
     kinds = ["Transformer", "Pooling", *["Dense"] * len(embedder.projections)]
-    kinds += ["Normalize"] * embedder.normalize
+    kinds += ["Normalize"] if embedder.normalize else []
     paths = [f"{number}_{kind}" if number else "" for number, kind in enumerate(kinds)]
     modules = [
         {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from bertjax.config.schema import ModelConfig
 from bertjax.config.settings import RunSettings
 from bertjax.errors import require
+from bertjax.messages import counted
+from bertjax.rounding import divide_up
 from bertjax.system.hardware import Hardware
 
 USABLE = 0.85
@@ -59,11 +61,11 @@ class Execution:
 
     @property
     def device_rows(self) -> int:
-        return -(-self.work.rows // self.hardware.devices)
+        return divide_up(self.work.rows, self.hardware.devices)
 
     @property
     def microbatch_rows(self) -> int:
-        return -(-self.device_rows // self.microbatches)
+        return divide_up(self.device_rows, self.microbatches)
 
     @property
     def state_bytes(self) -> int:
@@ -168,7 +170,7 @@ def _fsdp(execution: Execution, stated: int | None) -> int:
     options = [n for n in range(1, devices + 1) if devices % n == 0]
     require(
         stated is None or stated in options,
-        f"fsdp {stated} does not divide the {devices} device{'s' * (devices > 1)}.",
+        f"fsdp {stated} does not divide the {counted(devices, 'device')}.",
     )
     # A matrix is divided only if one of its sides is a multiple.
     useful = [n for n in options if execution.work.model.width % n == 0]
@@ -180,7 +182,7 @@ def _fsdp(execution: Execution, stated: int | None) -> int:
 def _microbatch_counts(rows: int) -> list[int]:
     """Those that give microbatches of different sizes."""
     small = range(1, math.isqrt(rows) + 2)
-    return sorted({min(n, rows) for n in small} | {-(-rows // n) for n in small})
+    return sorted({min(n, rows) for n in small} | {divide_up(rows, n) for n in small})
 
 
 def _suits(execution: Execution) -> bool:

@@ -126,8 +126,8 @@ def _publish(draft: Path, path: Path) -> None:
             path.rmtree(missing_ok=True)
         draft.replace(path)
     elif draft.is_dir():
-        for each in draft.iterdir():
-            _publish(each, path / each.name)
+        for child in draft.iterdir():
+            _publish(child, path / child.name)
     else:
         draft.copy(path, overwrite=True)
 
@@ -149,8 +149,8 @@ def require_unused(folder: Path, allowed: Sequence[str] = ()) -> None:
     if folder.exists():
         require(folder.is_dir(), _taken(folder))
         # A bucket may list the folder itself, with no name.
-        others = {each.name for each in folder.iterdir() if each != folder} - {*allowed, *_half_moved(folder)}
-        require(all(each.startswith(_PARTIAL) for each in others), _taken(folder))
+        others = {path.name for path in folder.iterdir() if path != folder} - {*allowed, *_half_moved(folder)}
+        require(all(other.startswith(_PARTIAL) for other in others), _taken(folder))
 
 
 @contextmanager
@@ -160,7 +160,7 @@ def new_folder(folder: Path, manifest: str, allowed: Sequence[str] = ()) -> Iter
     with unless_left_empty(folder), _drafts_for(folder) as drafts:
         yield drafts
         require_unused(folder, allowed)
-        names = sorted((each.name for each in drafts.iterdir()), key=manifest.__eq__)
+        names = sorted((path.name for path in drafts.iterdir()), key=manifest.__eq__)
         (drafts / _MOVING).write_text("\n".join(names))
         for name in _MOVING, *names:
             _publish(drafts / name, folder / name)
@@ -218,7 +218,7 @@ def work_folder(folder: Path, finished: bool) -> Iterator[Path]:
         try:
             yield work
         except (UsageError, OSError, SystemExit):
-            if sum(each.stat().length for each in work.iterdir()) < _WORTH_KEEPING:
+            if sum(path.stat().length for path in work.iterdir()) < _WORTH_KEEPING:
                 shutil.rmtree(work, ignore_errors=True)
             raise
         shutil.rmtree(work, ignore_errors=True)

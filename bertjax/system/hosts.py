@@ -22,6 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bertjax.config.settings import RunSettings
 from bertjax.errors import UsageError
 from bertjax.messages import log
+from bertjax.rounding import round_up
 
 Result = TypeVar("Result")
 _POLL_LAG = 2
@@ -30,7 +31,7 @@ _POLL_LAG = 2
 def connect(stated: Mapping[str, Any]) -> None:
     """Joins the hosts that a command's settings name, or those of this Slurm step or TPU slice."""
     settings = RunSettings(
-        **{each.name: stated[each.name] for each in fields(RunSettings) if each.name in stated}
+        **{field.name: stated[field.name] for field in fields(RunSettings) if field.name in stated}
     )
     arguments = _cluster(settings)
     if arguments is not None and not jax.distributed.is_initialized():
@@ -68,7 +69,8 @@ def _cluster(settings: RunSettings) -> dict[str, Any] | None:
     variable = os.environ.get
     if (tasks := int(variable("SLURM_STEP_NUM_TASKS", 1))) > 1:
         # JAX would give a node's only task just one of its GPUs.
-        gpus = int(variable("SLURM_GPUS_ON_NODE", 0)) * (tasks == int(variable("SLURM_STEP_NUM_NODES", 0)))
+        one_task_a_node = tasks == int(variable("SLURM_STEP_NUM_NODES", 0))
+        gpus = int(variable("SLURM_GPUS_ON_NODE", 0)) if one_task_a_node else 0
         return {"cluster_detection_method": "slurm", "local_device_ids": list(range(gpus)) or None}
     on_tpu = find_spec("libtpu") and glob("/dev/accel[0-9]*") + glob("/dev/vfio/[0-9]*")
     # Colab and Kaggle set the first, as does Kubernetes, which then lists the hosts.
@@ -87,8 +89,8 @@ def exchange(value: Any) -> list[Any]:
         return [value]
     text = json.dumps(value).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    padded = np.frombuffer(text.ljust(-(-longest // 1024) * 1024), np.uint8)
-    return [json.loads(each.tobytes()) for each in multihost_utils.process_allgather(padded)]
+    padded = np.frombuffer(text.ljust(round_up(longest, 1024)), np.uint8)
+    return [json.loads(message.tobytes()) for message in multihost_utils.process_allgather(padded)]
 
 
 def together(work: Callable[[], Result]) -> Result:
@@ -113,7 +115,7 @@ def first_hosts(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The first host's values, on each. One at a time, since each passes through the devices."""
     if jax.process_count() == 1:
         return arrays
-    return {name: multihost_utils.broadcast_one_to_all(each) for name, each in arrays.items()}
+    return {name: multihost_utils.broadcast_one_to_all(array) for name, array in arrays.items()}
 
 
 class Poll:

@@ -52,9 +52,9 @@ class Choice(LabelledTask):
 
         def parse(place: str, record: Record) -> Example:
             if len(choices) == 1:
-                endings = [as_text(each) for each in list_in(record.get(choices[0]), "choices")]
+                endings = [as_text(choice) for choice in list_in(record.get(choices[0]), "choices")]
             else:
-                endings = [as_text(record.get(each)) for each in choices]
+                endings = [as_text(record.get(choice)) for choice in choices]
             while endings and not endings[-1].strip():  # A question may have fewer choices than others.
                 endings.pop()
             require(
@@ -63,7 +63,7 @@ class Choice(LabelledTask):
             answer = label and _readings(class_name(label_of(record, label)), endings)
             start = as_text(record.get(opening)) + " " if opening else ""
             return Example(
-                place, (text_of(record, context, labelled), *(start + each for each in endings)), answer
+                place, (text_of(record, context, labelled), *(start + ending for ending in endings)), answer
             )
 
         return parse
@@ -75,29 +75,31 @@ class Choice(LabelledTask):
         if not given and remembered and columns.remembered(*remembered, flag="--choice-columns"):
             given = remembered
         if given:
-            return [columns.named(each) for each in given]
+            return [columns.named(name) for name in given]
         for prefix, suffixes in product(_PREFIXES, _NUMBERINGS):
-            numbered = list(takewhile(columns.has, (f"{prefix}{each}" for each in suffixes)))
+            numbered = list(takewhile(columns.has, (f"{prefix}{suffix}" for suffix in suffixes)))
             if len(numbered) > 1:
-                return [columns.named(each) for each in numbered]
+                return [columns.named(name) for name in numbered]
         return [columns.need("the choices", None, "choices endings options", flag="--choice-columns")]
 
     def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
         """One reading must fit every label: in a sum's choices, "2" may be the answer or its place."""
         best, *others = sorted(
-            zip(*(each.label for each in examples), strict=True), key=lambda each: each.count(None)
+            zip(*(example.label for example in examples), strict=True),
+            key=lambda reading: reading.count(None),
         )
         require(
             all(
-                each.count(None) > best.count(None) or each == best or set(best) == {None} for each in others
+                other.count(None) > best.count(None) or other == best or set(best) == {None}
+                for other in others
             ),
             f"{examples[0].place}: the labels may be the choices' texts or their places. Use letters.",
         )
-        numbered = (each._replace(label=number) for each, number in zip(examples, best, strict=True))
+        numbered = (example._replace(label=number) for example, number in zip(examples, best, strict=True))
         return bad.passing(numbered, _require_choice)
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
-        pieces = iter(self.tokenizer.encode([text for each in examples for text in each.texts]))
+        pieces = iter(self.tokenizer.encode([text for example in examples for text in example.texts]))
         for example in examples:
             context = next(pieces)
             ids, parts, cut = zip(
@@ -118,7 +120,9 @@ class Choice(LabelledTask):
         return {"label": int(scores.argmax()), "score": float(scores.max()), **listed}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
-        right = [each.label == guess["label"] for each, guess in zip(examples, predictions, strict=True)]
+        right = [
+            example.label == guess["label"] for example, guess in zip(examples, predictions, strict=True)
+        ]
         return {"accuracy": float(np.mean(right))}
 
 
@@ -133,6 +137,6 @@ def _require_choice(example: Example) -> None:
 def _readings(label: str, choices: list[str]) -> list[int | None]:
     """The choice that it names as a number from 0, as a letter, and as a text."""
     count, label = len(choices), label.casefold()
-    texts = [class_name(each).casefold() for each in choices]
-    names = [str(each) for each in range(count)], list(string.ascii_lowercase[:count]), texts
-    return [each.index(label) if label in each else None for each in names]
+    texts = [class_name(choice).casefold() for choice in choices]
+    names = [str(number) for number in range(count)], list(string.ascii_lowercase[:count]), texts
+    return [name.index(label) if label in name else None for name in names]

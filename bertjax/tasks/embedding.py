@@ -65,8 +65,8 @@ class Embedding(TextTask):
         return lambda place, record: Example(place, (text_of(record, column, labelled),))
 
     def _tokens(self, texts: list[str]) -> list[list[int]]:
-        texts = [self.prompt + each for each in texts]
-        return self.tokenizer.encode([each.lower() for each in texts] if self.embedder.lowercase else texts)
+        texts = [self.prompt + text for text in texts]
+        return self.tokenizer.encode([text.lower() for text in texts] if self.embedder.lowercase else texts)
 
     @cached_property
     def _unpooled(self) -> int:
@@ -76,7 +76,7 @@ class Embedding(TextTask):
         return len(self.cut_sequence(self._tokens([""])[0])[0]) - len(self.tokenizer.frame.closing)
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
-        for pieces in self._tokens([each.texts[0] for each in examples]):
+        for pieces in self._tokens([example.texts[0] for example in examples]):
             ids, parts, cut = self.cut_sequence(pieces)
             positions = range(len(ids)) if self.every_token else [min(self._unpooled, len(ids) - 1)]
             yield Encoded([Unit(ids, parts, positions, positions, positions)], cut)
@@ -105,7 +105,7 @@ class Embedding(TextTask):
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         ids = encoded.units[0].token_ids
-        tokens = [self.tokenizer.vocabulary[each] for each in ids] if self.every_token else None
+        tokens = [self.tokenizer.vocabulary[token_id] for token_id in ids] if self.every_token else None
         return {"vectors": outputs[0], "tokens": tokens}
 
 

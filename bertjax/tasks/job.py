@@ -39,7 +39,7 @@ class Finetuning(Job):
         if self.own:
             return None
         return np.flatnonzero(
-            np.bincount(np.frombuffer(b"".join(each.token_ids for each in self.units), "i"))
+            np.bincount(np.frombuffer(b"".join(unit.token_ids for unit in self.units), "i"))
         )
 
     @property

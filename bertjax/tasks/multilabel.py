@@ -43,7 +43,7 @@ class Multilabel(SequenceTask):
         return bad.passing(examples, self.target) if self.config.labels else examples
 
     def learn(self, examples: list[Example]) -> TaskConfig:
-        labels = class_names(name for each in examples for name in each.label)
+        labels = class_names(name for example in examples for name in example.label)
         require(labels, "no training example has a label.")
         return replace(super().learn(examples), labels=labels)
 
@@ -67,8 +67,10 @@ class Multilabel(SequenceTask):
         )
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
-        guesses = [[name in each["labels"] for name in self.config.labels] for each in predictions]
-        return label_set_scores(np.array([self.target(each) for each in examples]), np.array(guesses))
+        guesses = [
+            [name in prediction["labels"] for name in self.config.labels] for prediction in predictions
+        ]
+        return label_set_scores(np.array([self.target(example) for example in examples]), np.array(guesses))
 
 
 def _is_indicators(parts: tuple[str, ...]) -> bool:

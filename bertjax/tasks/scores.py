@@ -28,8 +28,8 @@ def class_scores(
     """`f1` is that of the `positive` class, or else `macro_f1`: the mean over those that occur."""
     truth, guesses = np.asarray(truth), np.asarray(guesses)
     right, actual, said = (
-        np.bincount(each, minlength=classes).astype(float)
-        for each in (truth[truth == guesses], truth, guesses)
+        np.bincount(labels, minlength=classes).astype(float)
+        for labels in (truth[truth == guesses], truth, guesses)
     )
     count, f1 = len(truth), 2 * right / np.maximum(actual + said, 1)
     macro = float(f1[actual + said > 0].mean())
@@ -81,8 +81,8 @@ def answer_scores(truth: Sequence[Sequence[str]], guesses: Sequence[str]) -> dic
 
     Where most answers are in a script without spaces, F1 counts characters, as JSQuAD and JaQuAD do.
     """
-    answers = [each for accepted in truth for each in accepted]
-    by_character = 2 * sum(bool(re.search(f"[{UNSPACED}]", each)) for each in answers) > len(answers)
+    answers = [answer for accepted in truth for answer in accepted]
+    by_character = 2 * sum(bool(re.search(f"[{UNSPACED}]", answer)) for answer in answers) > len(answers)
     version_2 = not all(truth)
 
     def words(answer: str) -> list[str]:

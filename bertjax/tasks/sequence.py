@@ -35,8 +35,8 @@ from bertjax.tasks.scores import class_scores, value_scores
 
 _PAIRS = [
     ("text", "text_pair"),
-    *((f"{each}1", f"{each}2") for each in ("text", "sentence", "question", "sent")),
-    *((f"{each}_a", f"{each}_b") for each in ("text", "sentence")),
+    *((f"{stem}1", f"{stem}2") for stem in ("text", "sentence", "question", "sent")),
+    *((f"{stem}_a", f"{stem}_b") for stem in ("text", "sentence")),
     ("premise", "hypothesis"),
     ("#1 String", "#2 String"),
     *((a, b) for a in ("question", "query") for b in ("sentence", "passage", "document")),
@@ -65,7 +65,7 @@ class SequenceTask(LabelledTask):
         require(label not in texts, f"the column {label} cannot be both the text and the label.")
 
         def parse(place: str, record: Record) -> Example:
-            found = tuple([text_of(record, each, labelled) for each in texts])
+            found = tuple([text_of(record, text, labelled) for text in texts])
             return Example(place, found, label and self.label(record, label))
 
         return parse
@@ -76,15 +76,15 @@ class SequenceTask(LabelledTask):
         remembered = self.config.text_columns
         if not settings.text_column:
             if remembered and all(remembered) and columns.remembered(*remembered, flag="--text-column"):
-                return [columns.named(each) for each in remembered]
+                return [columns.named(name) for name in remembered]
             if self.pair_column and columns.remembered(self.pair_column, flag="--pair-column"):
                 return [self.text_column(columns, settings), columns.named(self.pair_column)]
             pairs = [pair for pair in _PAIRS if columns.has(*pair)]
-            for pair in [each for each in _PAIRS if columns.was_seen(*each)][:1] + pairs:
+            for pair in [pair for pair in _PAIRS if columns.was_seen(*pair)][:1] + pairs:
                 if pair in pairs:
-                    return [columns.named(each) for each in pair]
+                    return [columns.named(name) for name in pair]
             if self.config.pair is not False and any(
-                columns.has(each, "text") for each in ("question", "query")
+                columns.has(name, "text") for name in ("question", "query")
             ):
                 advice = " Name one with --text-column, and any other with --pair-column."
                 raise columns.error("what may be one text or a pair", advice)
@@ -92,9 +92,9 @@ class SequenceTask(LabelledTask):
 
     def learn(self, examples: list[Example]) -> TaskConfig:
         pair = len(examples[0].texts) == 2
-        for each in examples:
-            if len(each.texts) != 1 + pair:
-                raise UsageError(f"{each.place}: pairs and single texts are mixed.")
+        for example in examples:
+            if len(example.texts) != 1 + pair:
+                raise UsageError(f"{example.place}: pairs and single texts are mixed.")
         return replace(self.config, pair=pair)
 
     @abstractmethod
@@ -102,7 +102,7 @@ class SequenceTask(LabelledTask):
         """What the head should say: a number or a vector."""
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
-        pieces = iter(self.tokenizer.encode([text for each in examples for text in each.texts]))
+        pieces = iter(self.tokenizer.encode([text for example in examples for text in example.texts]))
         for example in examples:
             ids, parts, cut = self.cut_sequence(*[next(pieces) for _ in example.texts])
             yield Encoded([Unit(ids, parts, (0,), (self.target(example) if training else 0,), (1,))], cut)
@@ -114,24 +114,24 @@ class Classification(SequenceTask):
     def gold(self, examples: list[Example], settings: LabelSettings) -> list[Example]:
         if settings.literal_labels:
             return examples
-        labels = {each.label for each in examples}
+        labels = {example.label for example in examples}
         if self.config.labels:
             marks = marks_of_no_gold(labels) | marks_of_no_gold(self.config.labels)
             marks = {mark for mark in marks if self.numbering.get(mark) is None}
         else:
             marks, joined = marks_of_no_gold(labels), joined_label(labels)
-            for example in (each for each in examples if each.label == joined):
+            for example in (example for example in examples if example.label == joined):
                 raise UsageError(
                     f'{example.place}: the label "{joined}" lists several. Use --task multilabel or, if it '
                     "is one class, --literal-labels."
                 )
-        return [each for each in examples if each.label not in marks]
+        return [example for example in examples if example.label not in marks]
 
     def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
         return bad.passing(examples, self.target) if self.config.labels else examples
 
     def learn(self, examples: list[Example]) -> TaskConfig:
-        labels = class_names(each.label for each in examples)
+        labels = class_names(example.label for example in examples)
         require(
             len(labels) > 1, f'the training data has only one class, "{labels[0]}". It needs two or more.'
         )
@@ -146,7 +146,7 @@ class Classification(SequenceTask):
     def positive(self, labels: Sequence[str], examples: list[Example]) -> str:
         """Of two classes the second, unless it is so common that always saying it would score well."""
         numbering = Numbering(labels)
-        counts = Counter(numbering.get(each.label) for each in examples)
+        counts = Counter(numbering.get(example.label) for example in examples)
         return labels[0] if counts[1] > 2 * counts[0] > 0 else labels[1]
 
     def needs(self, example: Example) -> Iterable[Hashable]:
@@ -165,8 +165,8 @@ class Classification(SequenceTask):
         return {"label": labels[best], "score": float(scores[best]), **listed}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
-        guesses = [self.numbering.get(each["label"]) for each in predictions]
-        labels, truth = self.config.labels, [self.target(each) for each in examples]
+        guesses = [self.numbering.get(prediction["label"]) for prediction in predictions]
+        labels, truth = self.config.labels, [self.target(example) for example in examples]
         positive = self.config.positive or (self.positive(labels, examples) if len(labels) == 2 else None)
         return class_scores(
             truth, np.array(guesses), len(labels), labels.index(positive) if positive else None
@@ -186,7 +186,7 @@ class Regression(SequenceTask):
 
     def learn(self, examples: list[Example]) -> TaskConfig:
         # A new head's outputs are near 0 and move slowly. It would never reach prices or years as they are.
-        values = np.array([each.label for each in examples])
+        values = np.array([example.label for example in examples])
         require(np.ptp(values), f"every training example has the value {values[0]:g}.")
         return replace(super().learn(examples), shift=values.mean(), scale=values.std())
 
@@ -197,8 +197,10 @@ class Regression(SequenceTask):
         return (logits[..., 0] - targets.labels) ** 2
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
-        values = [self.config.shift + self.config.scale * each for each in outputs[0][0].tolist()]
+        values = [self.config.shift + self.config.scale * output for output in outputs[0][0].tolist()]
         return {"value": values[0]} if len(values) == 1 else {"values": values}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
-        return value_scores([each.label for each in examples], [each["value"] for each in predictions])
+        return value_scores(
+            [example.label for example in examples], [prediction["value"] for prediction in predictions]
+        )

@@ -53,7 +53,9 @@ class Span(LabelledTask):
 
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
         listed = columns.has("text", "text_pair")
-        question = self.text_column(columns, settings, "question query", "text" * listed, what="the question")
+        question = self.text_column(
+            columns, settings, "question query", "text" if listed else "", what="the question"
+        )
         passage = columns.need(
             "the passage",
             settings.pair_column,
@@ -67,7 +69,7 @@ class Span(LabelledTask):
             if labelled
             else None
         )
-        identifier = next((key(each) for each in ("id", "qid", "question_id") if columns.has(each)), "id")
+        identifier = next((key(name) for name in ("id", "qid", "question_id") if columns.has(name)), "id")
 
         def parse(place: str, record: Record) -> Example:
             texts = text_of(record, question, labelled), text_of(record, passage, labelled)
@@ -80,19 +82,19 @@ class Span(LabelledTask):
             yield example._replace(id=example.id if isinstance(example.id, str | int) else number)
 
     def learn(self, examples: list[Example]) -> TaskConfig:
-        require(any(each.label for each in examples), "no training question has an answer.")
-        return replace(self.config, pair=True, abstains=not all(each.label for each in examples))
+        require(any(example.label for example in examples), "no training question has an answer.")
+        return replace(self.config, pair=True, abstains=not all(example.label for example in examples))
 
     def subject(self, example: Example) -> str:
         return example.texts[1]
 
     def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
-        return bad.passing(examples, lambda each: each.label and _locate(each))
+        return bad.passing(examples, lambda example: example.label and _locate(example))
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
-        distinct = list({each.texts[1] for each in examples})
+        distinct = list({example.texts[1] for example in examples})
         passages = dict(zip(distinct, self.tokenizer.locate(distinct), strict=True))
-        questions = self.tokenizer.encode([each.texts[0] for each in examples])
+        questions = self.tokenizer.encode([example.texts[0] for example in examples])
         frame = self.tokenizer.frame
         room = self.config.max_len - frame.size(pair=True)
         limit = min(MAX_QUESTION_TOKENS, room // 2)
@@ -149,8 +151,8 @@ class Span(LabelledTask):
         return {"id": example.id, "answer": answer, "start": start, "end": end, "score": float(score)}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
-        truth = [[answer.text for answer in each.label] for each in examples]
-        return answer_scores(truth, [each["answer"] for each in predictions])
+        truth = [[answer.text for answer in example.label] for example in examples]
+        return answer_scores(truth, [prediction["answer"] for prediction in predictions])
 
 
 def _answers(record: Record, column: str, passage: str) -> tuple[Answer, ...]:
@@ -171,8 +173,8 @@ def _answers(record: Record, column: str, passage: str) -> tuple[Answer, ...]:
             else {"text": given, "answer_start": record.get("answerstart")}
         ]
     answers = []
-    for each in (each if isinstance(each, Mapping) else {"text": each} for each in given):
-        text, start = as_text(each.get("text")), each.get("answer_start")
+    for answer in (item if isinstance(item, Mapping) else {"text": item} for item in given):
+        text, start = as_text(answer.get("text")), answer.get("answer_start")
         require(text.strip(), "an answer has no text.")
         whole = "" if is_missing(start) else str(start).strip().removesuffix(".0")
         answers.append(Answer(text, int(whole) if whole.isdecimal() else None))
@@ -186,9 +188,9 @@ def _locate(example: Example) -> tuple[int, int]:
     if hint is None or not passage.startswith(text, hint):
         # Without a hint, a whole word comes before part of one.
         words = list(re.finditer(rf"(?<!\w){re.escape(text)}(?!\w)", passage)) if hint is None else []
-        starts = [each.start() for each in words or re.finditer(re.escape(text), passage)]
+        starts = [match.start() for match in words or re.finditer(re.escape(text), passage)]
         if not starts:
             raise UsageError(f'{example.place}: the answer "{text[:60]}" is not in its passage.')
         wanted = hint or 0
-        hint = min(starts, key=lambda each: abs(each - wanted))
+        hint = min(starts, key=lambda offset: abs(offset - wanted))
     return hint, hint + len(text)

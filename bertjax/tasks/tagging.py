@@ -53,7 +53,12 @@ class Tagging(LabelledTask):
     def parser(self, columns: Columns, settings: TableSettings, labelled: bool) -> Parser:
         spans = columns.has("entities") or columns.has("spans")
         text = self.text_column(
-            columns, settings, "tokens words" * (labelled and not spans), "text", "tokens words", "sentence"
+            columns,
+            settings,
+            "tokens words" if labelled and not spans else "",
+            "text",
+            "tokens words",
+            "sentence",
         )
         names = "entities spans", "ner_tags", "tags", "labels label"
         label = (
@@ -67,45 +72,47 @@ class Tagging(LabelledTask):
             if text not in ("tokens", "words") and isinstance(record.get(text), str | float | None):
                 whole = text_of(record, text, labelled)
                 return Example(place, (whole,), label and _given_spans(whole, labels))
-            words = [as_text(each) for each in list_in(record.get(text), "words")]
-            starts = accumulate((len(each) + 1 for each in words), initial=0)
+            words = [as_text(word) for word in list_in(record.get(text), "words")]
+            starts = accumulate((len(word) + 1 for word in words), initial=0)
             spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
-            tags = [_tag(each, numbered) for each in labels]
+            tags = [_tag(label, numbered) for label in labels]
             return Example(place, (" ".join(words),), label and _tagged(spans, tags), words=spans)
 
         return parse
 
     def learn(self, examples: list[Example]) -> TaskConfig:
-        types = class_names(entity.type for each in examples for entity in each.label)
+        types = class_names(entity.type for example in examples for entity in example.label)
         require(types, "the training data has no entities.")
-        return replace(self.config, labels=("O", *(f"{part}-{each}" for each in types for part in "BI")))
+        return replace(self.config, labels=("O", *(f"{part}-{kind}" for kind in types for part in "BI")))
 
     def needs(self, example: Example) -> Iterable[Hashable]:
-        return [folded(each.type) for each in example.label]
+        return [folded(entity.type) for entity in example.label]
 
     def with_final_labels(self, examples: list[Example], bad: BadRows) -> list[Example]:
         if self.config.labels:
             types = Numbering(
                 list(dict.fromkeys(filter(None, (_split(tag)[1] for tag in self.config.labels))))
             )
-            examples = bad.passing(examples, lambda each: [types.of(e.type, each) for e in each.label])
+            examples = bad.passing(
+                examples, lambda example: [types.of(e.type, example) for e in example.label]
+            )
         askew = [
             f"{example.place}: {example.texts[0][entity.start : entity.end]!r:.60}"
             for example in examples
             for entity in example.label
-            if any(_WITHIN_A_WORD.match(example.texts[0], each) for each in entity[:2])
+            if any(_WITHIN_A_WORD.match(example.texts[0], offset) for offset in entity[:2])
         ]
         if askew:
             problem = (
                 f"{len(askew):,} entities start or end within a word, as at {askew[0]}. Positions count "
                 "characters from 0, and an end is the one after the last."
             )
-            require(4 * len(askew) < sum(len(each.label) for each in examples), problem)
+            require(4 * len(askew) < sum(len(example.label) for example in examples), problem)
             log.warning(problem)
         return examples
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
-        located = self.tokenizer.locate([each.texts[0] for each in examples])
+        located = self.tokenizer.locate([example.texts[0] for example in examples])
         frame = self.tokenizer.frame
         room = self.config.max_len - frame.size(pair=False)
         for example, tokens in zip(examples, located, strict=True):
@@ -140,7 +147,7 @@ class Tagging(LabelledTask):
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         text, spans, chances = example.texts[0], encoded.notes, softmax(np.concatenate(outputs))
         entities = []
-        for first, stop, kind in runs_of([self.config.labels[each] for each in chances.argmax(-1).tolist()]):
+        for first, stop, kind in runs_of([self.config.labels[best] for best in chances.argmax(-1).tolist()]):
             start, end = with_marks(text, spans[first, 0], spans[stop - 1, 1])
             score = float(chances[first:stop].max(-1).mean())
             entities.append(
@@ -149,11 +156,11 @@ class Tagging(LabelledTask):
         return {"entities": entities}
 
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
-        truth = {(n, *e[:2], folded(e.type)) for n, each in enumerate(examples) for e in each.label}
+        truth = {(n, *e[:2], folded(e.type)) for n, example in enumerate(examples) for e in example.label}
         guesses = {
             (n, e["start"], e["end"], folded(e["label"]))
-            for n, each in enumerate(predictions)
-            for e in each["entities"]
+            for n, prediction in enumerate(predictions)
+            for e in prediction["entities"]
         }
         return entity_scores(truth, guesses)
 
@@ -236,14 +243,14 @@ def _offset(given: Any) -> int:
 def _given_spans(text: str, given: list[Any]) -> tuple[Entity, ...]:
     """From lists of a start, an end and a label, or from dicts of those as annotation tools name them."""
     entities = []
-    for each in given:
-        if isinstance(each, Mapping) and is_rejected(each):
+    for span in given:
+        if isinstance(span, Mapping) and is_rejected(span):
             continue
         try:
-            start, end, kind, quoted = _span_fields(each)
+            start, end, kind, quoted = _span_fields(span)
             start, end = _offset(start), _offset(end)
         except (KeyError, TypeError, ValueError):
-            raise UsageError(f"an entity needs a start, an end and a label, unlike {each!r:.80}.") from None
+            raise UsageError(f"an entity needs a start, an end and a label, unlike {span!r:.80}.") from None
         fits = 0 <= start < end <= len(text) and text[start:end].strip()
         require(fits, f"the entity at {start} to {end} is not within the text's {len(text)} characters.")
         require(

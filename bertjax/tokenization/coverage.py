@@ -56,15 +56,15 @@ class Unknown(NamedTuple):
 
 def sample_of(texts: Sequence[str], count: int = _SAMPLED_TEXTS) -> list[str]:
     """The starts of that many, evenly spread."""
-    return [each[:_SAMPLED_CHARACTERS] for each in texts[:: len(texts) // count + 1]]
+    return [text[:_SAMPLED_CHARACTERS] for text in texts[:: len(texts) // count + 1]]
 
 
 def unknown_in(texts: Sequence[str], tokenizer: Tokenizer) -> Unknown:
     located = tokenizer.locate(texts)
-    unknown = np.array([id_ == tokenizer.special_id("unk") for each in located for id_ in each.ids], bool)
+    unknown = np.array([id_ == tokenizer.special_id("unk") for text in located for id_ in text.ids], bool)
     if not unknown.any():
         return Unknown(0, 0)
-    lengths = np.concatenate([np.diff(each.offsets).ravel() for each in located])
+    lengths = np.concatenate([np.diff(text.offsets).ravel() for text in located])
     return Unknown(float(unknown.mean()), float(lengths[unknown].sum() / lengths.sum()))
 
 

@@ -105,7 +105,7 @@ def _rules(source: PathLike, pipeline: Json, settings: Json) -> Json:
         require_plain(_class_of(settings) in _BERT_CLASSES, _class_of(settings))
         return {}
     model, splitter = pipeline.get("model") or {}, pipeline.get("pre_tokenizer") or {}
-    normalizers = [each.get("type") for each in _normalizers(pipeline)]
+    normalizers = [normalizer.get("type") for normalizer in _normalizers(pipeline)]
     cuts = splitter == json.loads(WORD_CUTTER.__getstate__())
     require_plain(
         model.get("type", "WordPiece") == "WordPiece"  # Early files do not name it.
@@ -131,7 +131,7 @@ def _pair_template(pipeline: Json) -> str:
     framer = pipeline.get("post_processor") or {}
     if framer.get("type") == "BertProcessing":
         return "*0 A0 *0 B1 *1"
-    parts = [part for each in framer.get("pair", ()) for part in each.items()]
+    parts = [part for piece in framer.get("pair", ()) for part in piece.items()]
     return " ".join(f"{part['id'] if kind == 'Sequence' else '*'}{part['type_id']}" for kind, part in parts)
 
 
@@ -150,8 +150,8 @@ def _added_tokens(vocabulary: dict[int, str], added: Json, settings: Json, pipel
     for number, token in (vocabulary | {number: token for token, number in added.items()}).items():
         if token in special:
             tokens[number] = {"content": token, "special": True, "normalized": False}
-    tokens |= {int(number): each for number, each in settings.get("added_tokens_decoder", {}).items()}
-    return tokens | {each["id"]: each for each in pipeline.get("added_tokens", [])}
+    tokens |= {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
+    return tokens | {token["id"]: token for token in pipeline.get("added_tokens", [])}
 
 
 def _assemble(
@@ -160,18 +160,18 @@ def _assemble(
     named = [settings.get(f"{role}_token") or default for role, default in Specials()._asdict().items()]
     specials = Specials(*map(_content, named))
     added = tuple(
-        AddedToken(**{name: each[name] for name in AddedToken._fields if name in each})
-        for _, each in sorted(extra.items())
-        if each["content"] not in specials
+        AddedToken(**{name: token[name] for name in AddedToken._fields if name in token})
+        for _, token in sorted(extra.items())
+        if token["content"] not in specials
     )
-    by_id = vocabulary | {number: each["content"] for number, each in extra.items()}
+    by_id = vocabulary | {number: token["content"] for number, token in extra.items()}
     # A repeated line in vocab.txt leaves an id that no text reaches.
     last = {token: number for number, token in sorted(by_id.items())}
     require(max(by_id, default=0) < 2 * len(by_id), f"{source} has an empty or damaged vocabulary.")
     tokens = tuple(
         by_id[n] if last.get(by_id.get(n, "")) == n else f"[gap{n}]" for n in range(max(by_id) + 1)
     )
-    missing = [each for each in specials if each not in last]
+    missing = [special for special in specials if special not in last]
     require(not missing, f"{source} is not a BERT vocabulary: it lacks {', '.join(missing)}.")
 
     lowercase = settings.get("do_lower_case", normalizer.get("lowercase"))
@@ -180,8 +180,8 @@ def _assemble(
     compose = False
     if lowercase is None:
         # A bare vocab.txt does not say how it was made, but text that was stripped left no such tokens.
-        words = [each.removeprefix(CONTINUATION) for each in tokens]
-        lowercase = not any(each.isascii() and each.isalpha() and not each.islower() for each in words)
+        words = [token.removeprefix(CONTINUATION) for token in tokens]
+        lowercase = not any(word.isascii() and word.isalpha() and not word.islower() for word in words)
         strip_accents = lowercase and not any(map(_has_marks, words))
         compose = lowercase and not strip_accents  # As `prepare` trains one.
     return Tokenizer(

@@ -31,7 +31,7 @@ class Mecab(NamedTuple):
         """The text as WordPiece should see it: normalised, with a space between words."""
         parts = added.split(text) if added else [text]
         parts[::2] = (
-            self._spelled(" ".join(self._words(_normalized(each))), lowercase) for each in parts[::2]
+            self._spelled(" ".join(self._words(_normalized(part))), lowercase) for part in parts[::2]
         )
         return " ".join(parts)
 
@@ -46,7 +46,7 @@ class Mecab(NamedTuple):
                 spelled = word if number % 2 else self._spelled(word, lowercase)
                 own = places[cursor : cursor + len(word)]
                 if len(spelled) != len(word):  # The lower case of İ is two characters.
-                    sizes = (len(self._spelled(each, lowercase)) + self.characters for each in word)
+                    sizes = (len(self._spelled(character, lowercase)) + self.characters for character in word)
                     own = [place for place, size in zip(own, sizes, strict=True) for _ in range(size)]
                 spaced.append(spelled)
                 origins += [(start + a, start + b) for a, b in (*own[: len(spelled)], own[-1])]

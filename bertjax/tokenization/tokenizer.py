@@ -104,7 +104,7 @@ class Tokenizer:
 
     @property
     def special_ids(self) -> list[int]:
-        return [self.ids[each] for each in (*self.specials, *(a.content for a in self.added if a.special))]
+        return [self.ids[token] for token in (*self.specials, *(a.content for a in self.added if a.special))]
 
     @cached_property
     def frame(self) -> Frame:
@@ -127,7 +127,7 @@ class Tokenizer:
     @cached_property
     def _for_models(self) -> "_Reader":
         if self.split_specials:
-            return _Reader(self, [each for each in self.added if not each.special])
+            return _Reader(self, [token for token in self.added if not token.special])
         return _Reader(self, self._added_and_special)
 
     @cached_property
@@ -137,15 +137,18 @@ class Tokenizer:
 
     @property
     def _added_and_special(self) -> list[AddedToken]:
-        return [*self.added, *(AddedToken(each, special=True, normalized=False) for each in self.specials)]
+        return [
+            *self.added,
+            *(AddedToken(special, special=True, normalized=False) for special in self.specials),
+        ]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, without the [CLS] and [SEP] that frame it."""
         require(not isinstance(texts, str), "encode takes a list of texts.")
         texts, backend = self._for_models.spaced(texts), self._for_models.backend
         if len(texts) < 4 and sum(map(len, texts)) < 1000:  # Waking the library's threads would take longer.
-            return [backend.encode(each).ids for each in texts]
-        return [each.ids for each in backend.encode_batch_fast(texts)]
+            return [backend.encode(text).ids for text in texts]
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts)]
 
     def inputs(self, texts: Iterable[str | Sequence[str]], max_len: int | None = None) -> Inputs:
         """Texts, or pairs of texts, as an encoder takes them: framed, one in each row, and padded.
@@ -179,14 +182,14 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The tokens, joined into words."""
-        return self._for_models.backend.decode([int(each) for each in ids], skip_special_tokens=False)
+        return self._for_models.backend.decode([int(token_id) for token_id in ids], skip_special_tokens=False)
 
     def save(self, folder: Path, max_len: int | None = None) -> None:
         """As transformers' files. That library cuts texts at `max_len`."""
-        (folder / "vocab.txt").write_bytes("".join(f"{each}\n" for each in self.vocabulary).encode())
+        (folder / "vocab.txt").write_bytes("".join(f"{token}\n" for token in self.vocabulary).encode())
         settings: dict[str, Any] = {"do_lower_case": self.lowercase}
         if self.mecab:  # No tokenizer.json can say what MeCab does.
-            added = {self.ids[each.content]: each._asdict() for each in self.added}
+            added = {self.ids[token.content]: token._asdict() for token in self.added}
             settings |= self.mecab.settings() | {"added_tokens_decoder": added}
         else:
             backend, (_, _, cls, sep, _) = _Reader(self, self._added_and_special).backend, self.specials
@@ -220,7 +223,7 @@ class _Reader:
 
     def __init__(self, rules: Tokenizer, whole: Sequence[AddedToken]) -> None:
         self._mecab, self._lowercase = rules.mecab, rules.lowercase
-        longest_first = sorted((each.content for each in whole), key=len, reverse=True)
+        longest_first = sorted((token.content for token in whole), key=len, reverse=True)
         self._whole = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if whole else None
 
         model = models.WordPiece(
@@ -238,20 +241,20 @@ class _Reader:
             backend.normalizer = normalizers.Sequence([normalizers.NFC(), bert]) if rules.compose else bert
             backend.pre_tokenizer = WORD_CUTTER if rules.cut_long_words else pre_tokenizers.BertPreTokenizer()
         backend.decoder = decoders.WordPiece()
-        backend.add_tokens([tokenizers.AddedToken(**each._asdict()) for each in whole])
+        backend.add_tokens([tokenizers.AddedToken(**token._asdict()) for token in whole])
 
     def spaced(self, texts: Sequence[str]) -> Sequence[str]:
         """The texts as `backend` takes them."""
         if self._mecab is None:
             return texts
-        return [self._mecab.spaced(each, self._lowercase, self._whole) for each in texts]
+        return [self._mecab.spaced(text, self._lowercase, self._whole) for text in texts]
 
     def locate(self, texts: Sequence[str]) -> list[Located]:
         mecab = self._mecab
-        aligned = [mecab.aligned(each, self._lowercase, self._whole) for each in texts] if mecab else []
+        aligned = [mecab.aligned(text, self._lowercase, self._whole) for text in texts] if mecab else []
         located = [
-            Located(each.ids, np.array(each.offsets, np.int32).reshape(-1, 2), each.word_ids)
-            for each in self.backend.encode_batch([spaced for spaced, _ in aligned] or texts)
+            Located(encoding.ids, np.array(encoding.offsets, np.int32).reshape(-1, 2), encoding.word_ids)
+            for encoding in self.backend.encode_batch([spaced for spaced, _ in aligned] or texts)
         ]
         for (_, offsets, _), (_, origins) in zip(located, aligned, strict=False):
             offsets[:] = origins[offsets - [0, 1], [0, 1]]

@@ -22,20 +22,20 @@ _RUNS_ON = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")
 def train_tokenizer(raw_words: Mapping[str, int], size: int, rules: Tokenizer = _UNCASED) -> Tokenizer:
     """`rules` with a vocabulary of `size` tokens, or fewer if the text has too few words.
 
-    `spellings` counts the pieces of the text, cut between words.
+    `raw_words` counts the pieces of the text, cut between words.
     """
-    running_on = sum(n * len(each) for each, n in raw_words.items() if _RUNS_ON.search(each))
-    if running_on > 1e-3 * sum(n * len(each) for each, n in raw_words.items()) and not rules.mecab:
+    running_on = sum(n * len(word) for word, n in raw_words.items() if _RUNS_ON.search(word))
+    if running_on > 1e-3 * sum(n * len(word) for word, n in raw_words.items()) and not rules.mecab:
         rules = replace(rules, cut_long_words=True)
     words, characters = _count(raw_words, rules)
     require(words, "the sources hold no text.")
     letters = _alphabet(characters, size, rules)
     # The trainer numbers ##c pieces in hash order unless it is handed them first.
-    fixed = [*Specials(), *sorted(each for each in letters if each.startswith(CONTINUATION))]
+    fixed = [*Specials(), *sorted(letter for letter in letters if letter.startswith(CONTINUATION))]
     trainer = trainers.WordPieceTrainer(
         vocab_size=size,
         special_tokens=fixed,
-        initial_alphabet=[each for each in letters if len(each) == 1],
+        initial_alphabet=[letter for letter in letters if len(letter) == 1],
         show_progress=False,
     )
     usable = {w: n for w, n in words.items() if len(w) <= MAX_WORD_CHARACTERS and letters.issuperset(w)}
@@ -64,7 +64,7 @@ def _count(raw_words: Mapping[str, int], rules: Tokenizer) -> tuple[Counter[str]
         for start in range(0, len(group), 256):
             found = _words(" ".join(group[start : start + 256]), rules)
             words.update({word: n * count for word, n in Counter(found).items()})
-            characters.update({each: n * count for each, n in Counter("".join(found)).items()})
+            characters.update({character: n * count for character, n in Counter("".join(found)).items()})
     return words, characters
 
 
@@ -73,7 +73,7 @@ def _alphabet(characters: Counter[str], size: int, rules: Tokenizer) -> set[str]
 
     Where kanji or Hangul are the text's own script, even rare ones are words, and they may fill more.
     """
-    own = {each: count for each, count in characters.items() if _LARGE_SCRIPTS.match(each)}
+    own = {character: count for character, count in characters.items() if _LARGE_SCRIPTS.match(character)}
     own = own if sum(own.values()) > 0.05 * characters.total() else {}
     letters: set[str] = set()
     rare = _RARE_SHARE * characters.total()

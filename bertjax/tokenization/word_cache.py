@@ -24,7 +24,7 @@ class _Cut(NamedTuple):
 
 
 def _cut(texts: list[str], tokenizer: Tokenizer) -> _Cut:
-    encoded = [each.encode() for each in tokenizer.for_corpora.spaced(texts)]
+    encoded = [text.encode() for text in tokenizer.for_corpora.spaced(texts)]
     joined, starts = b"".join(encoded), _offsets(encoded)
     kinds = np.frombuffer(joined.translate(_kinds_of_byte(tokenizer)), np.uint8)
     cuts = np.append(kinds > 0, True)
@@ -43,7 +43,7 @@ def _cut(texts: list[str], tokenizer: Tokenizer) -> _Cut:
 def _kinds_of_byte(tokenizer: Tokenizer) -> bytes:
     kinds = np.zeros(256, np.uint8)
     # An added token is matched first, and may hold anything.
-    if not any(" " in each.content for each in tokenizer.added):
+    if not any(" " in token.content for token in tokenizer.added):
         kinds[ord(" ")] = _SPACE
     if not tokenizer.added and not tokenizer.mecab:
         kinds[list(string.punctuation.encode())] = _MARK
@@ -68,7 +68,7 @@ def _view(array: Any, buffer: int, dtype: Any, count: int) -> np.ndarray:
 
 
 def _size(raw_words: Iterable[str]) -> int:
-    return sum(_BYTES_PER_ENTRY + 4 * len(each) for each in raw_words)
+    return sum(_BYTES_PER_ENTRY + 4 * len(word) for word in raw_words)
 
 
 class WordCache:
@@ -92,7 +92,7 @@ class WordCache:
         if self._held > _HELD_BYTES:
             self._known, self._held = {}, 0
         found: list[Any] = list(map(self._known.get, raw_words))
-        missing = [n for n, each in enumerate(found) if each is None]
+        missing = [n for n, tokens in enumerate(found) if tokens is None]
         self._held += _size(raw_words[n] for n in missing)
         for start in range(0, len(missing), 512):
             numbers = missing[start : start + 512]
@@ -115,9 +115,9 @@ def summed(counts: Iterable[Mapping[str, int]]) -> Counter[str]:
     """In bounded memory: when it runs short, the rarest are forgotten."""
     total: Counter[str] = Counter()
     held = 0
-    for each in counts:
-        held += _size(raw_word for raw_word in each if raw_word not in total)
-        total.update(each)
+    for count in counts:
+        held += _size(raw_word for raw_word in count if raw_word not in total)
+        total.update(count)
         if held > _HELD_BYTES:
             # Short ones stay longest, so that rare characters do.
             ranked = sorted(sorted(total, key=len), key=total.__getitem__, reverse=True)

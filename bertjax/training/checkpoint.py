@@ -77,13 +77,13 @@ def _checksum(tree: Any) -> int:
 
     arrays = jax.tree.leaves(tree)
     # On one CPU there is nothing to copy, and then nothing to compile.
-    here = jax.default_backend() == "cpu" and all(each.is_fully_addressable for each in arrays)
+    here = jax.default_backend() == "cpu" and all(array.is_fully_addressable for array in arrays)
     sums = _bit_sums(map(np.asarray, arrays)) if here else jax.device_get(jax.jit(_bit_sums)(arrays))
     return sum(map(int, sums)) % 2**32
 
 
 def _bit_sums(arrays: Iterable[Any]) -> list[Any]:
-    return [each.view(np.uint32).sum(dtype=np.uint32) for each in arrays]
+    return [array.view(np.uint32).sum(dtype=np.uint32) for array in arrays]
 
 
 def _read(run: Path, step: int, like: Parts) -> Parts:
@@ -98,7 +98,7 @@ def _read(run: Path, step: int, like: Parts) -> Parts:
 
 
 def _verified(run: Path, step: int, parts: Parts) -> Parts:
-    found = {name: _checksum(each) for name, each in parts.items()}
+    found = {name: _checksum(part) for name, part in parts.items()}
     with _reading(run, step) as folder:
         stored = read_json(folder / "note" / "metadata")["checksums"]
         require(found.items() <= stored.items(), "its numbers are not those that were saved")
@@ -117,7 +117,8 @@ def resume(run: Path, like: Callable[[int], Parts]) -> tuple[int, Parts]:
     """
     faults: dict[int, UsageError] = {}
     # Step 0 holds only the weights of a starting model that may stay the best.
-    for step in reversed(hosts.on_first(lambda: [each for each in _steps(run) if each])):
+    steps = hosts.on_first(lambda: [step for step in _steps(run) if step])
+    for step in reversed(steps):
         try:
             parts = hosts.together(partial(_read, run, step, like(step)))
             hosts.together(partial(_verified, run, step, parts))
@@ -151,9 +152,9 @@ class Saver:
 
     def _clear_unfinished(self) -> None:
         folder, whole = _checkpoints(self._run), set(map(str, _steps(self._run)))
-        for each in folder.iterdir() if folder.exists() else ():
-            if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", each.name) and each.name not in whole:
-                each.rmtree()
+        for child in folder.iterdir() if folder.exists() else ():
+            if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", child.name) and child.name not in whole:
+                child.rmtree()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -169,8 +170,8 @@ class Saver:
         """Returns once the arrays are copied; the files are written while training goes on."""
         self.wait()
         self._step = step
-        note = {"checksums": {name: _checksum(each) for name, each in parts.items()}, "best": best}
-        items: dict[str, Any] = {name: ocp.args.StandardSave(each) for name, each in parts.items()}
+        note = {"checksums": {name: _checksum(part) for name, part in parts.items()}, "best": best}
+        items: dict[str, Any] = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
         with self._writing():
             self._writer.save(
                 _checkpoints(self._run) / str(step), ocp.args.Composite(note=ocp.args.JsonSave(note), **items)

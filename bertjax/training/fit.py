@@ -73,7 +73,7 @@ class Run:
         def like(step: int) -> Parts:
             if step == last:
                 return layout.abstract({"weights": shapes})
-            moments = jax.eval_shape(lambda each: optimizer.init(narrow(each)), shapes)
+            moments = jax.eval_shape(lambda weights: optimizer.init(narrow(weights)), shapes)
             return layout.abstract(State(shapes, moments)._asdict())
 
         done, parts = checkpoint.resume(self.folder, like)
@@ -114,7 +114,7 @@ class Run:
         """Of equals the later, but for the initial weights."""
         if not (scores and self.ranked_by and best):
             return bool(scores and self.ranked_by)
-        new, old = (merit(self.ranked_by, each[self.ranked_by]) for each in (scores, best.scores))
+        new, old = (merit(self.ranked_by, compared[self.ranked_by]) for compared in (scores, best.scores))
         return new > old or (new == old and best.step > 0)
 
     def _steps(self, state: State, optimizer: Any, done: int) -> Generator[Step, None, None]:
@@ -141,7 +141,7 @@ class Run:
                 steps = profiled(steps, range(done, last), metrics.board)
             meter, timer = Meter(metrics.earlier, self.loss_limit), _Timer(intervals.save_minutes)
             for step in steps:
-                stage = next(each for each in self.stages if step.number - 1 in each.steps)
+                stage = next(stage for stage in self.stages if step.number - 1 in stage.steps)
                 state, final, border = step.state, step.number == last, step.number == stage.steps.stop
                 meter.add(step)
                 display.advance(step.number)
@@ -193,14 +193,14 @@ class Run:
         scores = hosts.exchange(stage.score(weights, step == self.config.steps))[0]
         require_finite(step, scores)
         log.info(
-            "step %d held out: %s", step, "  ".join(f"{name} {each:.4f}" for name, each in scores.items())
+            "step %d held out: %s", step, "  ".join(f"{name} {score:.4f}" for name, score in scores.items())
         )
         return scores
 
 
 @jax.jit
 def _all_finite(state: State) -> jax.Array:
-    return jnp.stack([jnp.isfinite(each).all() for each in jax.tree.leaves(state)]).all()
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
 
 
 class _Timer:

@@ -94,7 +94,7 @@ class Trainer:
             for step, batch in zip(steps, prefetched(self._batch, steps), strict=True):
                 started = time.perf_counter()
                 if compiled is None:
-                    shapes = tuple(each.shape for each in jax.tree.leaves((state, batch)))
+                    shapes = tuple(leaf.shape for leaf in jax.tree.leaves((state, batch)))
                     self.program, compiled = self.shared.once(
                         (self.program, optimizer, shapes), partial(self._compile, optimizer, state, batch)
                     )
@@ -107,8 +107,8 @@ class Trainer:
                 if len(running) > _STEPS_AHEAD:
                     require_finite(*running.popleft())
                 yield Step(step + 1, state, scalars, compile_seconds)
-        for each in running:
-            require_finite(*each)
+        for unchecked in running:
+            require_finite(*unchecked)
 
     def _batch(self, step: int) -> Batch:
         return self.layout.shard(self.job.rows, partial(self.job.batch, step))
@@ -156,7 +156,7 @@ class Trainer:
             tallies.append(self._score(weights | self.frozen, batch))
             if len(tallies) > _STEPS_AHEAD:
                 tallies[-1 - _STEPS_AHEAD] = jax.device_get(tallies[-1 - _STEPS_AHEAD])
-        totals = {name: np.array([each[name] for each in tallies], float).sum(0) for name in tallies[0]}
+        totals = {name: np.array([tally[name] for tally in tallies], float).sum(0) for name in tallies[0]}
         return {name: float(total / count) for name, (total, count) in totals.items() if count}
 
 

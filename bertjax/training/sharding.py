@@ -62,12 +62,12 @@ class Layout:
 
     def shardings(self, tree: Any) -> Any:
         """For weights or optimizer state."""
-        return jax.tree.map(lambda each: NamedSharding(self.mesh, self._spec(each)), tree)
+        return jax.tree.map(lambda array: NamedSharding(self.mesh, self._spec(array)), tree)
 
     def abstract(self, tree: Any) -> Any:
         """Their shapes, types and shardings."""
         return jax.tree.map(
-            lambda each, where: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=where),
+            lambda array, where: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where),
             tree,
             self.shardings(tree),
         )
@@ -118,7 +118,7 @@ class Layout:
         total = round_up(max(rows, at_least), self.mesh.size)
         by_row = NamedSharding(self.mesh, BY_ROW)
         numbers = np.arange(total)
-        own = np.unique([numbers[each] for each in by_row.addressable_devices_indices_map((total,)).values()])
+        own = np.unique([numbers[rows] for rows in by_row.addressable_devices_indices_map((total,)).values()])
         real = own[own < rows]
 
         def spread(array: np.ndarray) -> Array:

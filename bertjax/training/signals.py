@@ -24,12 +24,12 @@ def deferred() -> Iterator[Caught]:
         caught.number = number
 
     handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {each: signal.signal(each, note) for each in handled}
+    before = {number: signal.signal(number, note) for number in handled}
     try:
         yield caught
     finally:
-        for each, handler in before.items():
-            signal.signal(each, signal.SIG_DFL if handler is None else handler)
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def obey(number: int) -> NoReturn:

@@ -32,7 +32,8 @@ class UsedRows:
     def widen(self, weights: Weights, steps: int, layout: Layout) -> Weights:
         """Whole again, as after that many steps."""
         config = self.config
-        rates = self._rates[:steps] * (not self.name.startswith(config.frozen))
+        decaying_steps = 0 if self.name.startswith(config.frozen) else steps
+        rates = self._rates[:decaying_steps]
         table = np.asarray(self.initial) * np.float32(np.prod(1 - rates * config.weight_decay))
         table[self.rows] = layout.collect(weights[self.name])
         return weights | {self.name: layout.place(table)}

@@ -33,7 +33,7 @@ def open_corpus(
     def prepare_if_raw() -> str | None:
         if len(names) == 1 and is_name(names[0]) and is_corpus(names[0]):
             return None
-        prepared = any(is_name(each) and is_corpus(each) for each in names)
+        prepared = any(is_name(name) and is_corpus(name) for name in names)
         require(not (all_held_out and prepared), "a corpus is scored alone. Join several with prepare.")
         train, held = ([], names) if all_held_out else (names, [])
         reading = settings or PrepareSettings()

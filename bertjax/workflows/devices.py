@@ -64,7 +64,7 @@ def trainer_for(
 
 
 def announce(bert: Bert, execution: cost.Execution) -> None:
-    processes = f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+    processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     log.info("Devices: %s%s, %s.", execution.hardware, processes, execution)
     if execution.hardware.platform != "cpu" and execution.bfloat16 and bert.config.attention_dropout:
         log.info("Attention is not fused, since no fused kernel has dropout. To fuse it, turn that off.")

@@ -54,7 +54,7 @@ def _on_examples(bert: Bert, config: TaskConfig, data: Any, settings: EvaluateSe
     require_used(config, settings)
     examples = task.read_labelled(tfds.held_out(data), settings).examples
     if config.kind == "squad" and config.abstains is None:
-        task = task_for(task.config, bert.tokenizer, abstains=not all(each.label for each in examples))
+        task = task_for(task.config, bert.tokenizer, abstains=not all(example.label for example in examples))
     return {"examples": len(examples)} | bert.predictor(task, settings).score(examples)
 
 
@@ -63,7 +63,7 @@ def _on_text(name: object, bert: Bert, data: Sources, settings: EvaluateSettings
         objectives_in(objective_of(bert.network)).keys() & set(bert.network.heads),
         f"{name} has no head to score: it predicts neither words nor labels.",
     )
-    for_labels = {each.name for each in fields(LabelSettings)} - {"encoding", "text_column"}
+    for_labels = {field.name for field in fields(LabelSettings)} - {"encoding", "text_column"}
     stated = settings.changed(*for_labels)
     require(not stated, f"{as_flags(stated)} would do nothing here, since {name} is scored on plain text.")
     seq_len, limit = settings.seq_len or settings.max_len or bert.seq_len, bert.config.max_positions

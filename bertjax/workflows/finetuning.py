@@ -165,7 +165,7 @@ def _at_own_length(task: TaskConfig, start: Bert, settings: FinetuneSettings) ->
 
 
 def _encoder_weights(bert: Bert) -> Weights:
-    return {name: each for name, each in weights_of(bert.network).items() if name.startswith("encoder.")}
+    return {name: weight for name, weight in weights_of(bert.network).items() if name.startswith("encoder.")}
 
 
 def _announce(recipe: FinetuneRecipe) -> None:

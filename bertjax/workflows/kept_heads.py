@@ -43,7 +43,7 @@ def kept_head(new: TaskConfig, shape: ModelConfig, start: Bert, training: list[E
     if old.kind != new.kind or (old.labels and not new.labels):
         return None
     numbering = Numbering(old.labels)
-    by_number = {numbering.get(each): each for each in new.labels}
+    by_number = {numbering.get(label): label for label in new.labels}
     if by_number.keys() != set(range(len(old.labels))):
         return None
     return KeptHead(replace(new, labels=tuple(by_number[n] for n in range(len(old.labels)))), weights)

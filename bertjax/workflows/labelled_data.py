@@ -9,7 +9,7 @@ from bertjax.data.finetuning.dev_split import hold_out, without_dev
 from bertjax.data.finetuning.examples import Example
 from bertjax.data.sources import tfds
 from bertjax.errors import require
-from bertjax.messages import log
+from bertjax.messages import first_few, log
 from bertjax.tasks.base import LabelledTask
 from bertjax.tasks.catalog import get_task, require_used, task_for
 from bertjax.tokenization.coverage import require_readable
@@ -44,7 +44,7 @@ def task_from_settings(
         settings.max_len or min(get_task(name).max_len, model.max_positions),
         settings.stride,
         metric=settings.metric or metrics[0],
-        text_columns=tuple(each for each in named if each is not None),
+        text_columns=tuple(name for name in named if name is not None),
         label_column=settings.label_column,
         choice_columns=tuple(settings.choice_columns),
         tags=tuple(settings.tags),
@@ -88,13 +88,13 @@ def read_examples(
 def _require_readable(name: str, examples: list[Example], tokenizer: Tokenizer) -> None:
     """First and second texts apart, so that English questions do not hide passages in another script."""
     for part in slice(1), slice(1, None):
-        require_readable(name, [text for each in examples for text in each.texts[part]], tokenizer)
+        require_readable(name, [text for example in examples for text in example.texts[part]], tokenizer)
 
 
 def _announce(task: LabelledTask, training: list[Example], dev: list[Example], kind: str) -> None:
     labels = task.config.labels
-    named = f" Labels: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}." if labels else ""
+    named = f" Labels: {first_few(labels)}." if labels else ""
     log.info(f"Data: {len(training):,} training and {len(dev):,} {kind} examples.{named}")
     if task.config.positive and "f1" in task.metrics:
         log.info('f1 is that of "%s".', task.config.positive)
-    log.info("The first: %s", " | ".join(repr(each[:60]) for each in training[0].texts[:3]))
+    log.info("The first: %s", " | ".join(repr(text[:60]) for text in training[0].texts[:3]))

@@ -68,8 +68,8 @@ def plan(call: _Plan, stated: Stated) -> dict[str, Any]:
                 "hours": steps * (seconds or 0) / 3600,
             }
         )
-    hours = sum(each["hours"] for each in phases)
-    tokens = sum(each["steps"] * each["batch_size"] * each["seq_len"] for each in phases)
+    hours = sum(phase["hours"] for phase in phases)
+    tokens = sum(phase["steps"] * phase["batch_size"] * phase["seq_len"] for phase in phases)
     return {
         "accelerator": str(devices),
         "devices": devices.devices,
@@ -77,10 +77,10 @@ def plan(call: _Plan, stated: Stated) -> dict[str, Any]:
         "encoder_parameters": encoder_parameters(model),
         "tokens": tokens,
         "epochs": tokens / summary["tokens"] if summary.get("tokens") else None,
-        "flops": sum(each["flops"] for each in phases),
-        "bytes_per_device": max(each["bytes_per_device"] for each in phases),
+        "flops": sum(phase["flops"] for phase in phases),
+        "bytes_per_device": max(phase["bytes_per_device"] for phase in phases),
         "device_bytes": devices.memory,
-        "fits": all(each["fits"] for each in phases),
+        "fits": all(phase["fits"] for phase in phases),
         "hours": hours,
         "cost": None if settings.price is None else hours * settings.price,
         "phases": phases,
@@ -103,16 +103,16 @@ def _summary(corpus: Sources) -> dict[str, Any]:
     names = as_list(corpus)
     for name in map(os.fspath, filter(is_name, names)):
         require(re.search(r"[:*?[]", name) or as_path(name).exists(), f"{name} does not exist.")
-    if not (names and all(is_name(each) and is_corpus(each) for each in names)):
+    if not (names and all(is_name(name) and is_corpus(name) for name in names)):
         return {}
-    summaries = [read_corpus_manifest(each)["summary"] for each in names]
-    return summaries[0] | {"tokens": sum(each["tokens"] for each in summaries)}
+    summaries = [read_corpus_manifest(name)["summary"] for name in names]
+    return summaries[0] | {"tokens": sum(summary["tokens"] for summary in summaries)}
 
 
 def _assumptions(
     settings: PlanSettings, execution: cost.Execution, guessed: int | None, phases: list[Phase]
 ) -> list[str]:
-    devices, smallest = execution.hardware, min(each.batch_size for each in phases)
+    devices, smallest = execution.hardware, min(phase.batch_size for phase in phases)
     lines = {
         f"Each device does {settings.utilisation:.0%} of {(execution.peak_flops or 0) / 1e12:.3g} TFLOP/s. "
         "That is assumed, not measured, and small models or few rows a device reach less. Once a run logs "
@@ -135,14 +135,14 @@ def _assumptions(
 def describe(result: dict[str, Any]) -> str:
     """What `plan` returned, for a person to read."""
     hours, verdict = result["hours"], "fits" if result["fits"] else "does NOT fit"
-    days = f" ({hours / 24:,.1f} days)" * (hours > 48)
+    days = f" ({hours / 24:,.1f} days)" if hours > 48 else ""
     epochs = f" ({result['epochs']:,.1f} times the corpus)" if result["epochs"] else ""
     rows = [
         ("Devices", result["accelerator"]),
         ("Parameters", f"{result['parameters']:,} ({result['encoder_parameters']:,} without the heads)"),
         *(
-            ("Steps", "{steps:,} of {batch_size} x {seq_len} tokens: {execution}".format_map(each))
-            for each in result["phases"]
+            ("Steps", "{steps:,} of {batch_size} x {seq_len} tokens: {execution}".format_map(phase))
+            for phase in result["phases"]
         ),
         ("Arithmetic", "{flops:.2g} FLOPs for {tokens:,} tokens".format_map(result) + epochs),
         (
@@ -155,5 +155,5 @@ def describe(result: dict[str, Any]) -> str:
     ]
     return "\n".join(
         [*(f"{name:<12}{value}" for name, value in rows), "", "Assumptions:"]
-        + [f"- {each}" for each in result["assumptions"]]
+        + [f"- {assumption}" for assumption in result["assumptions"]]
     )

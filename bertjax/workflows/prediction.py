@@ -63,11 +63,11 @@ def embed(call: _Embed, stated: Stated) -> dict[str, Any]:
         width = bert.embedding_task(settings).width(bert.config.width)
         texts, rows, started = 0, 0, time.perf_counter()
         _write_header(vectors, rows, width)
-        for each in _with_progress(bert.embeddings(call.data, **stated)):
-            vectors.write(each["vectors"].tobytes())
+        for embedded in _with_progress(bert.embeddings(call.data, **stated)):
+            vectors.write(embedded["vectors"].tobytes())
             if index:
-                index.write(json.dumps({"first_row": rows, "tokens": each["tokens"]}).encode() + b"\n")
-            texts, rows = texts + 1, rows + len(each["vectors"])
+                index.write(json.dumps({"first_row": rows, "tokens": embedded["tokens"]}).encode() + b"\n")
+            texts, rows = texts + 1, rows + len(embedded["vectors"])
         vectors.seek(0)
         _write_header(vectors, rows, width)
     return {"texts": texts, "width": width, "texts_per_second": texts / (time.perf_counter() - started)}
@@ -82,8 +82,8 @@ def _write_header(file: IO[bytes], rows: int, width: int) -> None:
 def _with_progress(predictions: Iterator[Prediction]) -> Iterator[Prediction]:
     log.info("Devices: %s.", runtime.hardware())
     reported = time.perf_counter()
-    for count, each in enumerate(predictions):
+    for count, prediction in enumerate(predictions):
         if time.perf_counter() - reported > _SECONDS_BETWEEN_REPORTS and count:
             log.info(f"{count:,} done.")
             reported = time.perf_counter()
-        yield each
+        yield prediction

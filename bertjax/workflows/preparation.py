@@ -34,7 +34,7 @@ from bertjax.data.sources.opening import Source, no_text
 from bertjax.data.tables.readers import python_table
 from bertjax.data.text.documents import READINGS, texts_in
 from bertjax.errors import require
-from bertjax.messages import log
+from bertjax.messages import counted, log
 from bertjax.system.files import PathLike, as_path, new_folder, work_folder, write_json
 from bertjax.tokenization.mecab import Mecab
 from bertjax.tokenization.tokenizer import Specials, Tokenizer
@@ -84,24 +84,24 @@ def build_corpus(
         held = _find(tfds.held_out(held_out), work / "valid", settings, exclude or out)
         # A folder of held-out text may lie inside the training folder.
         both = set(held.sources)
-        train.sources = [each for each in train.sources if each not in both]
+        train.sources = [source for source in train.sources if source not in both]
         require(
             train.sources or train.corpora or not training,
             "every source is also in --valid. Held-out text must be other text.",
         )
-        corpora = [[Corpus(path) for path in each.corpora] for each in (train, held)]
+        corpora = [[Corpus(path) for path in found.corpora] for found in (train, held)]
         if not settings.some_shards:
             require_all_shards(corpora[0])
         tokenizer = _given_tokenizer(tokenizer, corpora[0] + corpora[1], settings)
 
         own = bundled(shares_of(train.sources, *settings.shard_of), settings)
         # Each shard has all the held-out text, so that none trains on it.
-        others = bundled([Share(each) for each in held.sources], settings, len(own))
-        read = [share.source for each in own for share in each.shares] if tokenizer else train.sources
+        others = bundled([Share(source) for source in held.sources], settings, len(own))
+        read = [share.source for bundle in own for share in bundle.shares] if tokenizer else train.sources
         digests = _digests(read + held.sources)
-        contents = [[(digests[s.source], s.first, s.every) for s in each.shares] for each in own + others]
+        contents = [[(digests[s.source], s.first, s.every) for s in bundle.shares] for bundle in own + others]
         rules = asdict(replace(settings, workers=None))
-        fingerprints = [[each.fingerprint for each in part] for part in corpora]
+        fingerprints = [[corpus.fingerprint for corpus in part] for part in corpora]
         origin = _hash(
             list(digests.values()), len(read), fingerprints, tokenizer and tokenizer.fingerprint, rules
         )
@@ -110,7 +110,7 @@ def build_corpus(
 
         tokenizer = tokenizer or _vocabulary(train.sources, settings, work / origin)
         # Another release may read or cut the same text otherwise.
-        keys = [_hash(each, tokenizer.fingerprint, rules, __version__) for each in contents]
+        keys = [_hash(content, tokenizer.fingerprint, rules, __version__) for content in contents]
         parts = Parts(work, tokenizer, keys)
         log.info("Tokenizing." if own or others else "Joining the corpora.")
         parts.make(own + others)
@@ -132,7 +132,7 @@ def _find(given: list[Any], scratch: Path, settings: PrepareSettings, exclude: P
         return is_unread(path) or dangling or any(map(PurePath(path).match, settings.exclude))
 
     found = find_sources(filter(is_name, given), settings.encoding, exclude=[exclude], unwanted=unwanted)
-    for number, data in enumerate(each for each in given if not is_name(each)):
+    for number, data in enumerate(source for source in given if not is_name(source)):
         # It is read twice, and a generator would not allow that.
         with (path := scratch.with_name(f"{scratch.name}-{number}.jsonl")).open("w") as file:
             for text in texts_in(python_table(data, ["text"]), settings.text_field):
@@ -150,11 +150,11 @@ def _json_lines(path: Path) -> Iterator[Any]:
 def _given_tokenizer(
     tokenizer: Tokenizer | None, corpora: list[Corpus], settings: PrepareSettings
 ) -> Tokenizer | None:
-    for each in corpora:
-        require(not settings.shard, f"{each.path} is already prepared, so it cannot be sharded.")
+    for corpus in corpora:
+        require(not settings.shard, f"{corpus.path} is already prepared, so it cannot be sharded.")
         require(
-            each.tokenizer == (tokenizer := tokenizer or each.tokenizer),
-            f"{each.path} was tokenized with another vocabulary than the rest. Prepare them all with the "
+            corpus.tokenizer == (tokenizer := tokenizer or corpus.tokenizer),
+            f"{corpus.path} was tokenized with another vocabulary than the rest. Prepare them all with the "
             "same --tokenizer.",
         )
     require(
@@ -169,9 +169,9 @@ def _digests(sources: list[Source]) -> dict[Source, str]:
     with ThreadPoolExecutor() as threads:
         # In batches, so that a million small files do not make a million futures.
         batches = (sources[start::32] for start in range(32))
-        found = threads.map(lambda batch: {each: each.digest() for each in batch}, batches)
-        digests = {source: digest for each in found for source, digest in each.items()}
-    return {each: digests[each] for each in sources}
+        found = threads.map(lambda batch: {source: source.digest() for source in batch}, batches)
+        digests = {source: digest for digests in found for source, digest in digests.items()}
+    return {source: digests[source] for source in sources}
 
 
 def _hash(*values: Any) -> str:
@@ -183,14 +183,14 @@ def _already_prepared(out: Path, origin: str, settings: PrepareSettings) -> Corp
     require(
         corpus.manifest["origin"] == origin,
         f"{out} holds a corpus made from other text or settings. Choose another --out"
-        f"{' for each shard' * bool(settings.shard)}.",
+        f"{' for each shard' if settings.shard else ''}.",
     )
     log.info("%s is already prepared.", out)
     return corpus
 
 
 def _count(rules: Tokenizer, chunks: Iterable[Chunk]) -> dict[str, int]:
-    return summed(count_words(list(filter(None, each.passages)), rules) for each in chunks)
+    return summed(count_words(list(filter(None, chunk.passages)), rules) for chunk in chunks)
 
 
 def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -> Tokenizer:
@@ -200,7 +200,9 @@ def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -
     log.info("Training a vocabulary.")
     rules = Tokenizer(tuple(Specials()), lowercase=not settings.cased)
     rules = replace(rules, mecab=Mecab(), split_cjk=False) if settings.mecab else rules
-    counts = summed(over_chunks(partial(_count, rules), bundled([Share(each) for each in sources], settings)))
+    counts = summed(
+        over_chunks(partial(_count, rules), bundled([Share(source) for source in sources], settings))
+    )
     if not counts:
         raise no_text(sources)
     tokenizer = train_tokenizer(counts, settings.vocab_size or DEFAULT_VOCAB_SIZE, rules)
@@ -213,7 +215,7 @@ def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -
 
 def _describe(summary: dict[str, Any]) -> None:
     for reading, count in summary["readings"].items():
-        log.info("Read %d source%s as: %s.", count, "s" * (count > 1), READINGS[reading])
+        log.info("Read %s as: %s.", counted(count, "source"), READINGS[reading])
     for reading, count in summary["left_out_characters"].items():
         log.info(f"Left out by the {reading} reader: {count:,} characters. `--format text` keeps them.")
     training = "Training: {documents:,} documents, {sentences:,} sentences, {tokens:,} tokens."

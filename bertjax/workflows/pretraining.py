@@ -139,7 +139,7 @@ def run_pretraining(
             scored_on=_scored_on(text, recipe.phases[-1], settings),
         )
         weights, result = run.fit(partial(_first_weights, network, recipe, counts, start, shared))
-    lengths = [each.rows.seq_len for each in recipe.phases]
+    lengths = [phase.rows.seq_len for phase in recipe.phases]
     bert = Bert(with_weights(network, weights), tokenizer, None, lengths[-1], max(start_len, *lengths))
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
@@ -202,8 +202,8 @@ def _stage(
     epochs = len(phase.steps) * phase.batch_size / rows.per_epoch
     shape = f"{len(phase.steps):,} steps of {phase.batch_size} x {length} tokens ({epochs:,.2f} epochs)"
     log.info(f"Then: {shape}, {execution}." if phase.steps.start else f"Training: {objective}, {shape}.")
-    for part, each in ("training", rows), ("held-out", held_out):
-        if each.planner.pairs and each.planner.dominated and not phase.steps.start:
+    for part, source in ("training", rows), ("held-out", held_out):
+        if source.planner.pairs and source.planner.dominated and not phase.steps.start:
             log.info(
                 "The %s text is mostly one document, so random sentences come from far away in it.", part
             )
@@ -218,9 +218,9 @@ def _stage(
 def _announce(recipe: Recipe, executions: list[cost.Execution], done: int) -> None:
     line = "Optimizer: {optimizer}, peak rate {lr:g} after {warmup_steps:,} steps, decay {weight_decay:g}."
     log.info("%s Dropout: %g.", line.format_map(vars(recipe.optimizer)), recipe.model.dropout)
-    left = [len(range(max(done, each.steps.start), each.steps.stop)) for each in recipe.phases]
+    left = [len(range(max(done, phase.steps.start), phase.steps.stop)) for phase in recipe.phases]
     seconds = [execution.seconds(PlanSettings.utilisation) for execution in executions]
-    days = sum(steps * (each or 0) for steps, each in zip(left, seconds, strict=True)) / 86_400
+    days = sum(steps * (second or 0) for steps, second in zip(left, seconds, strict=True)) / 86_400
     if days >= _WARNED_DAYS:
         log.warning(
             f"this run will take roughly {days / 7:,.0f} weeks on {executions[0].hardware}. `bertjax plan` "

@@ -23,9 +23,9 @@ def initial_weights(network: Network, seed: int, known: Weights) -> Weights:
     if not known:
         return random_weights(network, seed)
     names = list(weights_of(network))
-    new = random_weights(network, seed, [each for each in names if each not in known])
+    new = random_weights(network, seed, [name for name in names if name not in known])
     if new:
-        parts = {"bilstm" if each.startswith("bilstm") else ".".join(each.split(".")[:2]) for each in new}
+        parts = {"bilstm" if name.startswith("bilstm") else ".".join(name.split(".")[:2]) for name in new}
         log.info("Not in the model, so starting from random weights: %s.", ", ".join(sorted(parts)))
     # Copies, since training reuses its weights' memory and the caller may still want theirs.
     return {

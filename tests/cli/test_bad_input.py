@@ -35,13 +35,13 @@ BAD_FILES = {
 @pytest.fixture(scope="module")
 def places(corpus, run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    examples = [{"text": each, "label": each} for each in ("bada", "kile")]
+    examples = [{"text": word, "label": word} for word in ("bada", "kile")]
     tuned = bj.finetune(
         run, task="classify", train=examples, dev=examples, out=folder / "tuned", epochs=1, keep_overlap=True
     )
     tuned.export_hf(folder / "export")
     bj.ablate({"a": {}}, corpus, out=folder / "study", seeds=1, steps=2, layers=1, width=8, eval_rows=8)
-    return {"corpus": corpus.path, "run": run} | {each.name: each for each in folder.iterdir()}
+    return {"corpus": corpus.path, "run": run} | {path.name: path for path in folder.iterdir()}
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_a_folder_with_a_file_missing_cut_or_blank_works_or_gives_one_message(
     kind, command, places, refused, tmp_path
 ):
     folder, out = shutil.copytree(places[kind], tmp_path / "bad"), tmp_path / "out"
-    for path in [each for each in folder.iterdir() if each.is_file()]:
+    for path in [path for path in folder.iterdir() if path.is_file()]:
         whole = path.read_bytes()
         for damage in None, whole[: len(whole) // 2], b'{"format_version": 1}':
             path.unlink() if damage is None else path.write_bytes(damage)

@@ -81,16 +81,16 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(corpus, tmp_path):
     os.close(reader)
     assert process.returncode == 0
     last = [line for line in shown.decode().splitlines() if "━" in line][-1]
-    assert all(each in last for each in ("20/20", "loss", "tokens/s", "left"))
+    assert all(part in last for part in ("20/20", "loss", "tokens/s", "left"))
 
 
 def test_sigterm_leaves_nothing_half_written(run, tmp_path):
     (tmp_path / "texts.txt").write_text("bada kile moni\n" * 2_000_000)
     with command("embed", run, tmp_path / "texts.txt", "--out", tmp_path / "a.npy") as process:
-        wait_until(lambda: any(each.stat().st_size for each in tmp_path.glob(".partial-*/*")), process)
+        wait_until(lambda: any(path.stat().st_size for path in tmp_path.glob(".partial-*/*")), process)
         process.terminate()
         assert process.wait() == 143
-    assert [each.name for each in tmp_path.iterdir()] == ["texts.txt"]
+    assert [path.name for path in tmp_path.iterdir()] == ["texts.txt"]
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="this system has no device that is always full")

@@ -20,9 +20,12 @@ def test_a_million_steps_give_the_papers_settings(size):
 
 
 def test_sizes_are_the_released_ones():
-    shapes = [(each.layers, each.width, each.heads, each.ffn_width) for each in map(bj.model_config, SIZES)]
+    shapes = [
+        (config.layers, config.width, config.heads, config.ffn_width)
+        for config in map(bj.model_config, SIZES)
+    ]
     released = [(2, 128, 2), (4, 256, 4), (4, 512, 8), (8, 512, 8), (12, 768, 12), (24, 1024, 16)]
-    assert shapes == [(*each, 4 * each[1]) for each in released]
+    assert shapes == [(*shape, 4 * shape[1]) for shape in released]
 
 
 def test_narrower_models_get_higher_rates():

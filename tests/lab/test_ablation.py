@@ -13,7 +13,7 @@ from bertjax.model.network import abstract_network, random_weights
 from bertjax.training.loop import Trainer
 from tests.helpers import SMALL_RUN, command, files_of, finish, flags, toy_sentence, wait_until
 
-SMALL = {name: each for name, each in SMALL_RUN.items() if name != "save_every"} | {"eval_rows": 16}
+SMALL = {name: value for name, value in SMALL_RUN.items() if name != "save_every"} | {"eval_rows": 16}
 ARMS = {"a": {}, "same": {}, "masks": {"mask_mix": [1, 0, 0]}}
 
 
@@ -21,7 +21,7 @@ ARMS = {"a": {}, "same": {}, "masks": {"mask_mix": [1, 0, 0]}}
 def table(tmp_path_factory):
     rng, path = random.Random(0), tmp_path_factory.mktemp("task") / "train.csv"
     texts = [toy_sentence(rng, 4, 4) for _ in range(60)]
-    path.write_text("text,label\n" + "".join(f"{each},{'ba' in each}\n" for each in texts))
+    path.write_text("text,label\n" + "".join(f"{text},{'ba' in text}\n" for text in texts))
     return path
 
 
@@ -35,7 +35,9 @@ def study(corpus, table, tmp_path_factory):
         return bj.ablate(arms, corpus, out=folder, **{"seeds": 2, "tasks": tasks} | SMALL | changes)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "_compile", lambda *each: compiled.append(each) or compile_step(*each))
+        patch.setattr(
+            Trainer, "_compile", lambda *arguments: compiled.append(arguments) or compile_step(*arguments)
+        )
         return folder, again(), compiled, again
 
 
@@ -43,8 +45,8 @@ def test_identical_arms_differ_by_exactly_zero_though_their_seeds_differ(study):
     folder, results, *_ = study
     same = results.arms[1]["differences"]
     assert {"mlm_loss", "toy_accuracy", "steps_to_loss"} < same.keys()
-    assert {tuple(each.values()) for each in same.values()} == {(0, 0, 0, "no detectable difference", 2)}
-    assert len({each.scores["mlm_loss"] for each in results.trials["same"].values()}) == 2
+    assert {tuple(runs.values()) for runs in same.values()} == {(0, 0, 0, "no detectable difference", 2)}
+    assert len({trial.scores["mlm_loss"] for trial in results.trials["same"].values()}) == 2
     rows = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
     assert float(rows[0]["mean"]) == results.arms[0]["mlm_loss"]
 
@@ -89,7 +91,7 @@ def test_objectives_are_compared_only_by_their_tasks(corpus, table, tmp_path, ca
     _, alone, ltr, bilstm = json.loads(capfd.readouterr().out)["arms"]
     assert alone["differences"]["mlm_loss"]["verdict"] == "not comparable"
     assert ltr["mlm_loss"] is None and ltr["next_token_loss"] == bilstm["next_token_loss"]
-    assert all(each["differences"]["toy_accuracy"]["difference"] is not None for each in (alone, ltr, bilstm))
+    assert all(arm["differences"]["toy_accuracy"]["difference"] is not None for arm in (alone, ltr, bilstm))
     assert bj.load(tmp_path / "runs/ltr+bilstm/seed-0/toy").config.bilstm
     assert not (tmp_path / "runs/ltr+bilstm/seed-0/pretraining").exists()
 
@@ -97,7 +99,7 @@ def test_objectives_are_compared_only_by_their_tasks(corpus, table, tmp_path, ca
 def test_an_arm_that_diverges_is_reported_and_the_study_goes_on(corpus, tmp_path):
     bj.register_activation("explosive", lambda x: x + 0 * jnp.log(jnp.abs(x) - 0.15))
     results = bj.ablate({"bad": {"activation": "explosive"}, "a": {}}, corpus, out=tmp_path, seeds=1, **SMALL)
-    assert [each.verdict for each in results.table[:2]] == [
+    assert [row.verdict for row in results.table[:2]] == [
         "diverged on 1 of 1 seeds",
         "no baseline to pair with",
     ]
@@ -113,16 +115,16 @@ def test_the_finetuning_grid_keeps_the_weights_of_its_best_run_alone(run, table,
         out=tmp_path,
         tasks={"classify": {"train": table, "dev": table, "keep_overlap": True}},
     )
-    assert [str(each.parent) for each in tmp_path.rglob("checkpoints")] == [results.best]
+    assert [str(path.parent) for path in tmp_path.rglob("checkpoints")] == [results.best]
     assert "lr0.01" in results.best
     assert bj.evaluate(results.best, table)["macro_f1"] == max(
-        each["classify_macro_f1"] for each in results.arms
+        arm["classify_macro_f1"] for arm in results.arms
     )
 
 
 def test_the_built_in_arms_are_the_papers():
     base = bj.model_config("base")
-    grid = {tuple(each.finetune.values()) for each in arms_of("finetuning", base).values()}
+    grid = {tuple(arm.finetune.values()) for arm in arms_of("finetuning", base).values()}
     assert grid == {(lr, size, n) for lr in (5e-5, 3e-5, 2e-5) for size in (16, 32) for n in (2, 3, 4)}
     assert arms_of("masking", base)["80-20-0"].pretrain == {"mask_mix": [0.8, 0.2, 0]}
     assert list(arms_of("sizes", bj.model_config("tiny")))[:3] == ["L2-H128", "L1-H128", "L4-H128"]
@@ -135,7 +137,7 @@ def test_a_weight_starts_alike_wherever_its_shape_is_the_same():
     pairs, deep = first(["mlm", "nsp"]), first(["mlm"], layers=3, pooler=False, activation="relu")
     assert "heads.mlm.dense.kernel" in pairs.keys() & deep.keys()
     assert all(np.array_equal(pairs[name], deep[name]) for name in pairs.keys() & deep.keys())
-    matrices = [each.tobytes() for each in deep.values() if each.ndim == 2]
+    matrices = [weight.tobytes() for weight in deep.values() if weight.ndim == 2]
     assert len(set(matrices)) == len(matrices)
 
 
@@ -188,4 +190,4 @@ def test_a_study_that_is_killed_and_given_more_seeds_ends_in_the_same_table(corp
             wait_until((tmp_path / "killed/runs" / sign).exists, process)
             process.kill()
     assert finish(command(*arguments, tmp_path / "killed", "--seeds", 2))[0] == whole
-    assert len({(tmp_path / each / "results.csv").read_bytes() for each in ("whole", "killed")}) == 1
+    assert len({(tmp_path / name / "results.csv").read_bytes() for name in ("whole", "killed")}) == 1

@@ -24,14 +24,14 @@ def runs(corpus, run, tmp_path_factory):
 def test_runs_that_differ_only_in_their_seed_form_an_arm_with_a_band(runs, tmp_path, capsys):
     cli.main(["report", *map(str, runs), "--out", str(tmp_path / "r.html"), "--json"])
     first, second = json.loads(capsys.readouterr().out)["arms"]
-    losses = [json.loads((each / "result.json").read_text())["mlm_loss"] for each in runs]
+    losses = [json.loads((run / "result.json").read_text())["mlm_loss"] for run in runs]
     assert first["mlm_loss"] == pytest.approx(sum(losses[:2]) / 2)
     assert second["differences"]["mlm_loss"]["difference"] == pytest.approx(
         (sum(losses[2:]) - sum(losses[:2])) / 2
     )
     page = (tmp_path / "r.html").read_text()
     assert page.count("<img") == 4 and "<th>lr</th>" in page
-    assert {each[:5] for each in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
+    assert {address[:5] for address in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
     held_out = bj.compare(runs).figures()["Learning"].axes[1]
     band = held_out.collections[0].get_paths()[0].vertices[:, 1]
     assert [band.min(), band.max()] == sorted(losses[:2])
@@ -47,8 +47,8 @@ def test_a_name_stays_text_in_the_page_its_plots_and_its_csv(runs, tmp_path):
 
 def test_a_report_replaces_only_a_report_and_takes_unfinished_runs(run, tmp_path):
     shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("result.json"))
-    for each in run, tmp_path / "run":
-        bj.report(each, out=tmp_path / "r.html")
+    for source in run, tmp_path / "run":
+        bj.report(source, out=tmp_path / "r.html")
     assert "No run has finished yet" in (tmp_path / "r.html").read_text()
     (tmp_path / "mine.html").write_text("<!doctype html>")
     with pytest.raises(bj.UsageError, match="is not a report"):
@@ -61,12 +61,12 @@ def verdicts(measure, baseline, arm):
     """Each is a score for each seed, with None for a run that diverged."""
     trials = [
         {
-            seed: Trial({}, [], {} if each is None else {measure: each}, diverged=each is None)
-            for seed, each in enumerate(scores)
+            seed: Trial({}, [], {} if score is None else {measure: score}, diverged=score is None)
+            for seed, score in enumerate(scores)
         }
         for scores in (baseline, arm)
     ]
-    return [(each.seeds, each.verdict) for each in Results("", dict(zip("ab", trials, strict=True))).table]
+    return [(row.seeds, row.verdict) for row in Results("", dict(zip("ab", trials, strict=True))).table]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ def test_the_interval_is_that_of_scipys_paired_test(seeds):
 
 def test_equal_arms_are_called_different_one_time_in_twenty():
     trials = np.random.default_rng(0).normal(size=(4000, 2, 3))
-    verdicts = [paired_difference(*each, True).verdict for each in trials]
+    verdicts = [paired_difference(*trial, True).verdict for trial in trials]
     assert verdicts.count("no detectable difference") / len(trials) == pytest.approx(0.95, abs=0.012)
 
 

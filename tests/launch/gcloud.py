@@ -27,9 +27,9 @@ def parser():
     }
     assert sys.argv[1:3] == ["compute", "tpus"]
     result = argparse.ArgumentParser(allow_abbrev=False)
-    for each in f"{commands[' '.join(sys.argv[3:5])]} --zone! --project --quiet?".split():
-        options = {"!": {"required": True}, "?": {"action": "store_true"}}.get(each[-1], {})
-        result.add_argument(each.rstrip("!?"), **options)
+    for flag in f"{commands[' '.join(sys.argv[3:5])]} --zone! --project --quiet?".split():
+        options = {"!": {"required": True}, "?": {"action": "store_true"}}.get(flag[-1], {})
+        result.add_argument(flag.rstrip("!?"), **options)
     return result
 
 
@@ -42,11 +42,11 @@ def on_worker(folder, number, command):
 
 def power_off(folder):
     """Kills the processes that were started on the slice, known by the variable that they were given."""
-    for each in Path("/proc").glob("[0-9]*"):
+    for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            mine = f"SLICE={folder}".encode() in (each / "environ").read_bytes().split(b"\0")
-            if mine and int(each.name) != os.getpid():
-                os.kill(int(each.name), signal.SIGKILL)
+            mine = f"SLICE={folder}".encode() in (path / "environ").read_bytes().split(b"\0")
+            if mine and int(path.name) != os.getpid():
+                os.kill(int(path.name), signal.SIGKILL)
 
 
 def preempt(folder):
@@ -83,9 +83,9 @@ def main(cloud, verb, options):
         return 255
     chosen = range(WORKERS) if options.worker == "all" else [int(options.worker)]
     copy = verb == "scp" and ["cp", options.source, options.target.split(":")[1]]
-    processes = [on_worker(folder, each, copy or ["bash", "-c", options.command]) for each in chosen]
+    processes = [on_worker(folder, worker, copy or ["bash", "-c", options.command]) for worker in chosen]
     # ssh gives 255 when its connection breaks.
-    return max(255 if (status := each.wait()) < 0 else status for each in processes)
+    return max(255 if (status := process.wait()) < 0 else status for process in processes)
 
 
 if __name__ == "__main__":

@@ -41,11 +41,11 @@ class Cloud:
         return self.launchers[-1]
 
     def slices(self):
-        return [each.parent for each in self.folder.glob("*/state")]
+        return [path.parent for path in self.folder.glob("*/state")]
 
     def calls(self, verb):
         calls = map(json.loads, (self.folder / "calls").read_text().splitlines())
-        return [each for each in calls if each[0] == verb]
+        return [call for call in calls if call[0] == verb]
 
     def count(self, pattern):
         return len(list(self.folder.glob(pattern)))
@@ -61,10 +61,10 @@ def cloud(tmp_path, monkeypatch, program):
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     program("gcloud", f'exec {sys.executable} -S {gcloud.__file__} "$@"')
     yield cloud
-    for each in cloud.launchers:
-        each.kill()
-    for each in cloud.slices():
-        gcloud.power_off(each)
+    for launcher in cloud.launchers:
+        launcher.kill()
+    for tpu in cloud.slices():
+        gcloud.power_off(tpu)
 
 
 def test_arguments_arrive_intact_on_every_worker_and_the_slice_is_deleted(cloud, program, tmp_path):
@@ -87,10 +87,10 @@ def test_a_dry_run_prints_the_commands_of_a_real_one(cloud, program):
     assert not cloud.count("*")
     program("python", "true")
     finish(cloud.launch())
-    lines = [shlex.split(each)[4:] for each in printed.splitlines() if not each.startswith("#")]
+    lines = [shlex.split(line)[4:] for line in printed.splitlines() if not line.startswith("#")]
     for verb in "ssh", "delete":
-        assert [each for each in lines if each[0] == verb] == cloud.calls(verb)
-    assert [each[0] for each in lines] == ["create", "list", "scp", "ssh", "ssh", "ssh", "delete"]
+        assert [line for line in lines if line[0] == verb] == cloud.calls(verb)
+    assert [line[0] for line in lines] == ["create", "list", "scp", "ssh", "ssh", "ssh", "delete"]
 
 
 @pytest.mark.parametrize(
@@ -188,8 +188,8 @@ def test_a_preempted_run_resumes_on_a_new_slice(cloud, program, bucket, corpus, 
     meeting = f"--coordinator 127.0.0.1:{free_port()} --num-processes 2 --process-id $WORKER"
     program("python", f'exec {sys.executable} "$@" {meeting}')
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    for each in corpus.path.iterdir():
-        bucket.pipe(f"bucket/my corpus/{each.name}", each.read_bytes())
+    for path in corpus.path.iterdir():
+        bucket.pipe(f"bucket/my corpus/{path.name}", path.read_bytes())
     settings = flags(SMALL_RUN | {"steps": 60, "save_every": 10, "precision": "float32"})
     launcher = cloud.launch(
         "pretrain", "gs://bucket/my corpus", "--out", "gs://bucket/run", *settings, "--fsdp", "2", "--json"

@@ -49,7 +49,7 @@ def test_the_encoder_takes_any_callable():
     own = bj.Encoder(config, rngs=nnx.Rngs(0), activation=lambda x: jnp.maximum(x, 0))
     named = bj.Encoder(bj.model_config(vocab_size=9, width=8, activation="relu"), rngs=nnx.Rngs(0))
     default = bj.Encoder(config, rngs=nnx.Rngs(0))
-    own, named, default = (nnx.jit(lambda model: model(inputs))(each) for each in (own, named, default))
+    own, named, default = (nnx.jit(lambda model: model(inputs))(encoder) for encoder in (own, named, default))
     np.testing.assert_allclose(own, named, atol=1e-6)
     assert np.abs(own - default).max() > 1e-4
 

@@ -7,7 +7,7 @@ import bertjax as bj
 from bertjax.model.network import abstract_network
 from bertjax.model.sizing import encoder_parameters
 from bertjax.weights import weights_of
-from tests.helpers import lively_network
+from tests.helpers import lively_bert, lively_network
 
 SMALL = {"vocab_size": 50, "width": 16, "heads": 2, "max_positions": 16}
 IDS = np.random.default_rng(0).integers(50, size=(3, 12))
@@ -19,7 +19,7 @@ encode = nnx.jit(lambda encoder, *arguments: encoder(*arguments))
 )
 def test_parameter_count_is_the_published_one(size, published):
     config = bj.model_config(size)
-    assert sum(each.size for each in weights_of(abstract_network(config, [])).values()) == published
+    assert sum(weight.size for weight in weights_of(abstract_network(config, [])).values()) == published
     assert encoder_parameters(config) == published
 
 
@@ -32,7 +32,7 @@ def test_initial_weights_are_a_normal_cut_at_two_deviations():
     np.testing.assert_allclose(
         np.quantile(tokens, levels), np.quantile(normal[abs(normal) < 0.04], levels), atol=2e-4
     )
-    query, key = (np.ravel(weights[f"layers.0.attention.{each}.kernel"]) for each in ("query", "key"))
+    query, key = (np.ravel(weights[f"layers.0.attention.{part}.kernel"]) for part in ("query", "key"))
     for a, b in (query, key), (tokens[1:], tokens[:-1]), (tokens, np.asarray(other["embeddings.tokens"])):
         assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 4 / np.sqrt(a.size)
     for name, array in weights.items():
@@ -70,5 +70,27 @@ def test_the_encoder_trains_inside_a_users_own_module():
 
     loss = nnx.grad(lambda model, ids: (model.out(model.encoder(bj.Inputs.padded(ids))) ** 2).sum())
     gradients = nnx.jit(loss)(Scorer(nnx.Rngs(0)), IDS)
-    assert all(np.isfinite(each).all() for each in jax.tree.leaves(gradients))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
     assert np.abs(gradients["encoder"]["embeddings"]["tokens"][...]).max() > 0
+
+
+def test_too_long_a_row_is_an_error_also_when_compiled():
+    encoder = lively_bert().network.encoder
+    too_long = bj.Inputs.padded(np.ones((1, 65), int))
+    with pytest.raises(bj.UsageError, match="65 tokens, and the model has 64 positions"):
+        encoder(too_long)
+    compiled = nnx.jit(lambda model, inputs: model(inputs))
+    with pytest.raises(Exception, match="65 tokens, and the model has 64 positions"):
+        compiled(encoder, too_long).block_until_ready()
+    two_sequences = too_long._replace(positions=np.arange(65)[None] % 40)
+    assert np.isfinite(compiled(encoder, two_sequences)).all()
+
+
+def test_every_layer_multiplies_by_a_kernel_of_inputs_by_outputs():
+    layer = lively_bert().network.encoder.layers[0]
+    for dense, shape in (layer.up, (16, 64)), (layer.down, (64, 16)), (layer.attention.out, (16, 16)):
+        x = np.random.default_rng(0).standard_normal((3, shape[0]), np.float32)
+        assert dense.kernel.shape == shape
+        np.testing.assert_allclose(dense(x), x @ dense.kernel[...] + dense.bias[...], atol=1e-5)
+        dense.kernel[...] = np.zeros(shape, np.float32)
+        np.testing.assert_array_equal(dense(x)[0], dense.bias[...])

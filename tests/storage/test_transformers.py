@@ -23,7 +23,7 @@ SECOND = ["It ended the war between them, for twenty years.", "Paris is in Franc
 @nnx.jit
 def everything(network, inputs):
     columns = {"mlm": inputs.positions, "nsp": inputs.positions[:, :1]}
-    wanted = {each: columns[each] for each in network.heads}
+    wanted = {head: columns[head] for head in network.heads}
     return network.encoder.hidden_states(inputs), network(inputs, wanted) if wanted else {}
 
 
@@ -33,7 +33,7 @@ def assert_same_outputs(bert, folder, tolerance, kind=transformers.BertForPreTra
     encoded = transformers.AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="pt")
     with torch.no_grad():
         expected = theirs.eval()(**encoded, output_hidden_states=True)
-    ids, types, mask = (encoded[each].numpy() for each in ("input_ids", "token_type_ids", "attention_mask"))
+    ids, types, mask = (encoded[name].numpy() for name in ("input_ids", "token_type_ids", "attention_mask"))
     states, logits = everything(bert.network, bj.Inputs.padded(ids, types, mask))
     pairs = {f"layer {n}": pair for n, pair in enumerate(zip(states, expected.hidden_states, strict=True))}
     if "mlm" in logits:
@@ -62,7 +62,7 @@ def test_fill_mask_matches_the_transformers_pipeline(hub):
         (ours.fill_mask(one), theirs(one)),
         *zip(ours.fill_mask(two), theirs(two), strict=True),
     ]:
-        assert [each["token_str"] for each in actual] == [each["token_str"] for each in expected]
+        assert [guess["token_str"] for guess in actual] == [guess["token_str"] for guess in expected]
         np.testing.assert_allclose([e["score"] for e in actual], [e["score"] for e in expected], atol=1e-4)
     assert ours.fill_mask(one)[0]["sequence"] == theirs(one)[0]["sequence"]
 

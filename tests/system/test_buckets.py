@@ -18,7 +18,7 @@ def test_a_corpus_and_a_run_live_in_a_bucket(bucket, run, toy_file, tmp_path, mo
     pretrain = "pretrain", "gs://bucket/corpus", "--out", "gs://bucket/run", *flags(SMALL_RUN)
     monkeypatch.setenv("BERTJAX_CACHE", str(tmp_path / "another machine"))
     assert "Copying gs://bucket/corpus" in bertjax(*pretrain)[1]
-    steps = {each.split("/")[3] for each in bucket.find("bucket/run/checkpoints")}
+    steps = {path.split("/")[3] for path in bucket.find("bucket/run/checkpoints")}
     assert steps == {"10", "15", "20"}
 
     # As if it had died while it saved step 20, and step 15 had lost its arrays.
@@ -28,7 +28,21 @@ def test_a_corpus_and_a_run_live_in_a_bucket(bucket, run, toy_file, tmp_path, mo
     assert "15 is damaged" in log and "Resuming after step 10" in log and "Copying" not in log
     assert "Traceback" not in log and len(log.splitlines()) < 20
     records = bucket.cat("bucket/run/metrics.jsonl").splitlines()
-    assert [json.loads(each)["step"] for each in records] == [1, 2, 4, 5, 6, 8, 10, 12, 14, 15, 16, 18, 20]
+    assert [json.loads(record)["step"] for record in records] == [
+        1,
+        2,
+        4,
+        5,
+        6,
+        8,
+        10,
+        12,
+        14,
+        15,
+        16,
+        18,
+        20,
+    ]
 
     bertjax("export", "gs://bucket/run", "--out", "gs://bucket/hf")
     bertjax("export", "gs://bucket/hf", "--out", tmp_path / "hf")

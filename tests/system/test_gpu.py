@@ -33,7 +33,7 @@ def test_float32_gives_the_cpus_result_and_fused_bfloat16_nearly():
     np.testing.assert_allclose(lively_network(config).encoder(batch.inputs), expected, atol=1e-3)
     exact = gradients_of(lively_network(config), batch)
     fused = gradients_of(lively_network(config, dtype="bfloat16", kernel=cudnn), batch)
-    for name in exact.keys() - {each for each in exact if each.endswith("key.bias")}:
+    for name in exact.keys() - {name for name in exact if name.endswith("key.bias")}:
         assert np.linalg.norm(fused[name] - exact[name]) < 0.15 * np.linalg.norm(exact[name]), name
 
 

@@ -60,15 +60,15 @@ def test_a_run_goes_from_one_host_to_several_and_back(alone, corpus, tmp_path, c
     assert "Resuming after step 10" in logs[0]
     back = cut_back(several, tmp_path / "back", 15)
     bj.pretrain(corpus, out=back, **SETTINGS)
-    for each in several, back:
-        assert_same_run(each, alone)
+    for resumed in several, back:
+        assert_same_run(resumed, alone)
 
 
 @slow
 def test_each_host_builds_only_its_own_rows(corpus, tmp_path):
     settings = flags(SETTINGS | {"steps": 2})
     with hosts(2, "pretrain", corpus.path, "--out", tmp_path, *settings, module=__name__) as processes:
-        built = [re.findall("rows (.*)", finish(each)[1])[:2] for each in processes]
+        built = [re.findall("rows (.*)", finish(process)[1])[:2] for process in processes]
     assert built == [["[0 1 2 3]", "[ 7  8  9 10]"], ["[4 5 6]", "[11 12 13]"]]
 
 
@@ -93,9 +93,9 @@ def test_fine_tuning_on_two_hosts_with_fsdp_resumes_to_the_model_of_one(tmp_path
 @slow
 def test_one_hosts_mistake_stops_all_with_its_message(alone, corpus):
     with hosts(2, "pretrain", corpus.path, "--out", alone, *flags(SETTINGS | {"seed": 1})) as processes:
-        logs = [each.communicate(timeout=100)[1] for each in processes]
-    assert [each.returncode for each in processes] == [2, 2]
-    assert all("seed=0, not 1" in each and "Traceback" not in each for each in logs)
+        logs = [process.communicate(timeout=100)[1] for process in processes]
+    assert [process.returncode for process in processes] == [2, 2]
+    assert all("seed=0, not 1" in log and "Traceback" not in log for log in logs)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_correlations_are_scipys_with_ties_and_zero_where_undefined():
 def test_entity_scores_are_seqevals_even_on_malformed_tags(prefixes):
     rng, tags = random.Random(0), ["O", *(f"{a}-{b}" for a in prefixes for b in ("PER", "creative-work"))]
     sides = [[rng.choices(tags, k=6) for _ in range(300)] for _ in range(2)]
-    found = [{(n, *entity) for n, each in enumerate(side) for entity in runs_of(each)} for side in sides]
+    found = [{(n, *entity) for n, tags in enumerate(side) for entity in runs_of(tags)} for side in sides]
     expected = {
         name: getattr(sequence_labeling, f"{name}_score")(*sides) for name in ("f1", "precision", "recall")
     }

@@ -40,8 +40,8 @@ def packed_loss(bert, records):
     task = task_for(bert.task, bert.tokenizer)
     units = [
         unit
-        for each in task.encode(task.read_labelled(records, LabelSettings()).examples, True)
-        for unit in each.units
+        for encoded in task.encode(task.read_labelled(records, LabelSettings()).examples, True)
+        for unit in encoded.units
     ]
     placement = Epochs(units, len(units), 1, 0, 10**6).placement(0)
     assert placement.shape.rows < len(units)
@@ -63,12 +63,12 @@ def test_classification_of_pairs_that_are_cut_matches_transformers(tmp_path, mes
     )
     ours = bert.predict(pairs, all_scores=True)
     np.testing.assert_allclose(
-        [list(each["scores"].values()) for each in ours], theirs.logits.softmax(1), atol=1e-5
+        [list(prediction["scores"].values()) for prediction in ours], theirs.logits.softmax(1), atol=1e-5
     )
-    assert [each["label"] for each in ours] == [
+    assert [prediction["label"] for prediction in ours] == [
         model.config.id2label[n] for n in theirs.logits.argmax(1).tolist()
     ]
-    cut = sum(len(" ".join(each).split()) > 17 for each in pairs)
+    cut = sum(len(" ".join(pair).split()) > 17 for pair in pairs)
     assert f"{cut} of 40 examples were cut" in messages()
     records = [
         {"premise": a, "hypothesis": b, "label": names[n].upper()}
@@ -82,9 +82,9 @@ def test_regression_matches_transformers_in_the_users_units(tmp_path):
     model, tokenizer = exported(bert, tmp_path)
     texts, years = [toy_sentence(rng) for _ in range(20)], [rng.uniform(1800, 2000) for _ in range(20)]
     theirs = model(**tokenizer(texts, padding=True, return_tensors="pt"), labels=torch.tensor(years))
-    for each in bert, bj.load(tmp_path):
+    for ours in bert, bj.load(tmp_path):
         np.testing.assert_allclose(
-            [found["value"] for found in each.predict(texts)], theirs.logits[:, 0], atol=1e-2
+            [found["value"] for found in ours.predict(texts)], theirs.logits[:, 0], atol=1e-2
         )
     records = [{"text": text, "value": year} for text, year in zip(texts, years, strict=True)]
     assert packed_loss(bert, records) * 40**2 == pytest.approx(theirs.loss.item(), rel=1e-4)
@@ -94,15 +94,16 @@ def test_several_labels_for_a_text_match_transformers(tmp_path):
     rng, bert = random.Random(0), lively_bert(TaskConfig("multilabel", 20, labels=("a", "b", "c")))
     model, tokenizer = exported(bert, tmp_path)
     records = [{"text": toy_sentence(rng), "labels": rng.sample("abc", n % 4)} for n in range(20)]
-    wanted = torch.tensor([[float(name in each["labels"]) for name in "abc"] for each in records])
+    wanted = torch.tensor([[float(name in record["labels"]) for name in "abc"] for record in records])
     theirs = model(
-        **tokenizer([each["text"] for each in records], padding=True, return_tensors="pt"), labels=wanted
+        **tokenizer([record["text"] for record in records], padding=True, return_tensors="pt"), labels=wanted
     )
-    ours = [list(each["scores"].values()) for each in bert.predict(records, all_scores=True)]
+    ours = [list(prediction["scores"].values()) for prediction in bert.predict(records, all_scores=True)]
     np.testing.assert_allclose(ours, theirs.logits.sigmoid(), atol=1e-5)
     assert packed_loss(bert, records) == pytest.approx(theirs.loss.item(), abs=1e-5)
     expected = {
-        f"{each}_f1": f1_score(wanted, theirs.logits > 0, average=each) for each in ("macro", "micro")
+        f"{average}_f1": f1_score(wanted, theirs.logits > 0, average=average)
+        for average in ("macro", "micro")
     }
     assert bj.evaluate(bert, records) == pytest.approx({"examples": 20} | expected)
 
@@ -150,7 +151,7 @@ def test_any_number_of_choices_matches_transformers(tmp_path):
     losses = []
     for record, ours in zip(records, bert.predict(records, all_scores=True), strict=True):
         encoded = tokenizer(
-            [(record["question"], each) for each in record["choices"]], padding=True, return_tensors="pt"
+            [(record["question"], choice) for choice in record["choices"]], padding=True, return_tensors="pt"
         )
         theirs = model(**{k: v[None] for k, v in encoded.items()}, labels=torch.tensor([record["label"]]))
         np.testing.assert_allclose(ours["scores"], theirs.logits[0].softmax(0), atol=1e-5)
@@ -166,17 +167,17 @@ def test_answers_match_transformers(tmp_path):
     records = [
         {
             "question": toy_sentence(rng),
-            "context": each,
-            "answers": {"text": [each[5:19]], "answer_start": [5]},
+            "context": passage,
+            "answers": {"text": [passage[5:19]], "answer_start": [5]},
         }
-        for each in passages
+        for passage in passages
     ]
     losses = []
     for record, ours in zip(records, bert.predict(records), strict=True):
         encoded = tokenizer(record["question"], record["context"], return_tensors="pt")
-        first, last = (torch.tensor([encoded.char_to_token(each, sequence_index=1)]) for each in (5, 18))
+        first, last = (torch.tensor([encoded.char_to_token(offset, sequence_index=1)]) for offset in (5, 18))
         theirs = model(**encoded, start_positions=first, end_positions=last)
-        inside = [n for n, each in enumerate(encoded.sequence_ids()) if each == 1]
+        inside = [n for n, segment in enumerate(encoded.sequence_ids()) if segment == 1]
         starts, ends = theirs.start_logits[0].tolist(), theirs.end_logits[0].tolist()
         _, start, end = max((starts[a] + ends[b], a, b) for a in inside for b in inside if 0 <= b - a < 30)
         assert (
@@ -195,17 +196,17 @@ def test_entities_match_the_transformers_pipeline(tmp_path, causal):
     theirs = transformers.pipeline(
         "ner", model, tokenizer=tokenizer, aggregation_strategy="first", device="cpu"
     )(texts)
-    ours = [each["entities"] for each in bert.predict(texts)]
-    assert any(ours) and [[(e["start"], e["end"], e["label"]) for e in each] for each in ours] == [
-        [(e["start"], e["end"], e["entity_group"]) for e in each] for each in theirs
+    ours = [prediction["entities"] for prediction in bert.predict(texts)]
+    assert any(ours) and [[(e["start"], e["end"], e["label"]) for e in entities] for entities in ours] == [
+        [(e["start"], e["end"], e["entity_group"]) for e in their] for their in theirs
     ]
-    words, tags = [each.split() for each in texts], [3, 4, 1, *[0] * 30]
+    words, tags = [text.split() for text in texts], [3, 4, 1, *[0] * 30]
     encoded = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
     labels = [
         [-100 if word is None or word == ids[n - 1] else tags[word] for n, word in enumerate(ids)]
         for ids in map(encoded.word_ids, range(8))
     ]
-    records = [{"tokens": each, "tags": [TAGS[n] for n in tags[: len(each)]]} for each in words]
+    records = [{"tokens": word, "tags": [TAGS[n] for n in tags[: len(word)]]} for word in words]
     assert packed_loss(bert, records) == pytest.approx(
         model(**encoded, labels=torch.tensor(labels)).loss.item(), abs=1e-5
     )
@@ -221,7 +222,7 @@ def perfect_predictions(config, records):
         return 9.0 * (np.eye(len(TAGS))[labels] if config.kind == "ner" else (labels[:, None] & [2, 4]) > 0)
 
     both = zip(examples, task.encode(examples, training=True), task.encode(examples), strict=True)
-    return [task.decode(each, plain, list(map(logits, taught.units))) for each, taught, plain in both]
+    return [task.decode(example, plain, list(map(logits, taught.units))) for example, taught, plain in both]
 
 
 AWKWARD = "İ 😀👩‍👩‍👧   [SEP]\u200b\tnaïve\r\n" + "bada " * 40
@@ -235,7 +236,7 @@ def test_answers_are_exact_slices_far_into_an_awkward_passage():
         {"id": f"q{n}", "question": "kida?", "context": passage, "answers": a} for n, a in enumerate(answers)
     ]
     found = perfect_predictions(TaskConfig("squad", 32, abstains=True), records)
-    assert [(each["id"], each["answer"], each["start"]) for each in found] == [
+    assert [(prediction["id"], prediction["answer"], prediction["start"]) for prediction in found] == [
         ("q0", NAME, len(AWKWARD)),
         ("q1", "naïve", AWKWARD.index("naïve")),
         ("q2", "", None),
@@ -266,9 +267,9 @@ def test_the_parts_of_a_given_word_are_trained_on_only_within_an_entity():
     examples = task.read_labelled(
         [{"tokens": ["a.b", "o'bri"], "tags": ["O", "B-PER"]}], LabelSettings()
     ).examples
-    ((unit,),) = (each.units for each in task.encode(examples, training=True))
+    ((unit,),) = (encoded.units for encoded in task.encode(examples, training=True))
     assert list(unit.positions) == [1, 4, 5, 6]
-    assert [TAGS[::-1][each] for each in unit.labels] == ["O", "B-PER", "I-PER", "I-PER"]
+    assert [TAGS[::-1][label] for label in unit.labels] == ["O", "B-PER", "I-PER", "I-PER"]
 
 
 @pytest.mark.parametrize(
@@ -284,7 +285,7 @@ def test_a_variant_reads_the_whole_of_its_own_text_and_is_not_exported_as_someth
 ):
     bert = lively_bert(TaskConfig("regress", 32), **changes)
     texts = ["bada bale kida", "bada bale suru", "moni", "bada bale kida"]
-    packed = [each["value"] for each in bert.predict(texts)]
+    packed = [prediction["value"] for prediction in bert.predict(texts)]
     assert abs(packed[0] - packed[1]) > 1e-4 and packed[0] == pytest.approx(packed[3], abs=1e-5)
     assert bert.predict(texts[1:2])[0]["value"] == pytest.approx(packed[1], abs=1e-5)
     with pytest.raises(bj.UsageError, match=part):

@@ -59,7 +59,7 @@ def test_a_model_saved_with_transformers_japanese_tokenizer_loads(japanese, tmp_
     # Without MeCab, it differs from BertTokenizer in composing accents, and in the final sigma.
     texts = UNSEEN + (TEXTS if "word_tokenizer_type" in options else [TEXTS[0], "Hello, ｶﾞｲﾄﾞのTaro!"])
     expected = ids_of(theirs, texts)
-    assert bert.tokenizer.encode(texts) == [each.ids for each in bert.tokenizer.locate(texts)] == expected
+    assert bert.tokenizer.encode(texts) == [text.ids for text in bert.tokenizer.locate(texts)] == expected
     vector = model(**theirs(TEXTS[0], return_tensors="pt")).last_hidden_state.mean(1)
     torch.testing.assert_close(torch.tensor(bert.embed(TEXTS[:1])), vector, atol=1e-4, rtol=0)
     bert.export_hf(tmp_path / "again")

@@ -96,10 +96,10 @@ def assert_agrees_with_its_original_and_its_copy(folder):
     ours, copy = bj.Tokenizer.load(folder), folder / "copy"
     copy.mkdir()
     ours.save(as_path(copy))
-    for each in folder, copy:
-        theirs = AutoTokenizer.from_pretrained(each)
+    for source in folder, copy:
+        theirs = AutoTokenizer.from_pretrained(source)
         expected = theirs(MARKED, add_special_tokens=False)["input_ids"]
-        assert ours.encode(MARKED) == bj.Tokenizer.load(each).encode(MARKED) == expected
+        assert ours.encode(MARKED) == bj.Tokenizer.load(source).encode(MARKED) == expected
         assert [found.ids for found in ours.locate(MARKED)] == expected
         assert ours.type_ids == ("token_type_ids" in theirs("a", "b"))
     return ours
@@ -133,7 +133,7 @@ def test_added_special_tokens_stay_whole_in_a_model_and_in_a_corpus(tmp_path, ru
     theirs.save_pretrained(tmp_path / "added")
     ours = assert_agrees_with_its_original_and_its_copy(tmp_path / "added")
     corpus = bj.prepare(["a [E1] b [SEP]"], valid=["c b"], tokenizer=ours, out=tmp_path / "corpus")
-    assert [ours.vocabulary[each] for each in corpus.train.document(0)][:4] == ["a", "[E1]", "b", "["]
+    assert [ours.vocabulary[token_id] for token_id in corpus.train.document(0)][:4] == ["a", "[E1]", "b", "["]
 
 
 def test_a_trained_vocabulary_reads_decomposed_text_as_composed_also_in_transformers(tmp_path):

@@ -37,7 +37,7 @@ def test_tokenizing_each_spelling_once_gives_the_same_ids(tokenizer, texts):
     encoder, expected = WordCache(tokenizer), tokenizer.encode(texts)
     for _ in "new", "known":
         tokens, lengths = encoder.encode(texts)
-        assert [each.tolist() for each in np.split(tokens, lengths.cumsum())[:-1]] == expected
+        assert [ids.tolist() for ids in np.split(tokens, lengths.cumsum())[:-1]] == expected
 
 
 def test_when_memory_runs_short_common_and_short_spellings_keep_their_counts(monkeypatch):

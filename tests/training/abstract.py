@@ -49,7 +49,7 @@ def traced_step(execution, layout, optimizer="adamw"):
     rows = bj.Rows(*numbered_split([[25] * 80] * 3), bj.RowConfig(seq_len=work.length))
     by_row = NamedSharding(layout.mesh, BY_ROW)
     batch = jax.tree.map(
-        lambda each: jax.ShapeDtypeStruct((work.rows, *each.shape[1:]), each.dtype, sharding=by_row),
+        lambda array: jax.ShapeDtypeStruct((work.rows, *array.shape[1:]), array.dtype, sharding=by_row),
         rows.batch(np.arange(1)),
     )
     return Program(
@@ -58,8 +58,8 @@ def traced_step(execution, layout, optimizer="adamw"):
 
 
 if __name__ == "__main__":
-    for each in sys.argv[2:]:
-        settings = ast.literal_eval(each)
+    for argument in sys.argv[2:]:
+        settings = ast.literal_eval(argument)
         execution = chosen_execution(runtime.hardware(), **settings)
         optimizer = "muon" if settings.get("recipe") == "fast" else "adamw"
         compiled = traced_step(execution, Layout.of_all_hosts(execution.fsdp), optimizer)[0].lower().compile()

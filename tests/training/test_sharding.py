@@ -28,10 +28,10 @@ def test_the_whole_step_lowers_for_a_tpu_slice_with_its_state_divided(monkeypatc
     assert f"mhlo.num_partitions = {chips}" in program
     assert "splash_mha_fwd" in program and "splash_mha_dkv" in program
     products = [line for line in program.splitlines() if "dot_general" in line]
-    assert sum("xbf16>" in each for each in products) > 0.9 * len(products)
+    assert sum("xbf16>" in product for product in products) > 0.9 * len(products)
     assert "x30592xbf16>" in program
 
-    held = sum(4 * math.prod(each.sharding.shard_shape(each.shape)) for each in jax.tree.leaves(state))
+    held = sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in jax.tree.leaves(state))
     # Vectors stay whole. They are a thousandth of the weights.
     assert 1 / chips < held / (12 * pretraining_parameters(execution.work.model)) < 1 / chips + 0.002
 
@@ -78,6 +78,6 @@ def test_compiled_for_eight_devices_only_weights_and_sums_pass_between_them(size
     found = re.findall(r"= (.+?) (all-\w+|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\(", program)
     assert {"all-gather", "reduce-scatter", "all-reduce"} == {kind for _, kind in found}
     sides = {
-        int(n) for types, _ in found for each in re.findall(r"\[([\d,]+)\]", types) for n in each.split(",")
+        int(n) for types, _ in found for shape in re.findall(r"\[([\d,]+)\]", types) for n in shape.split(",")
     }
-    assert 30_522 in sides and not [each for each in sides if each % 11 == 0 or each % 13 == 0]
+    assert 30_522 in sides and not [side for side in sides if side % 11 == 0 or side % 13 == 0]

@@ -25,11 +25,14 @@ def unpacked(batch):
     found = list(sequences(batch))
     inputs = np.zeros((4, len(found), batch.inputs.token_ids.shape[1]), np.int32)
     targets = {
-        head: Targets(*(np.zeros((len(found), each.shape[1]), each.dtype) for each in arrays))
+        head: Targets(*(np.zeros((len(found), array.shape[1]), array.dtype) for array in arrays))
         for head, arrays in batch.targets.items()
     }
     for new, (row, columns) in enumerate(found):
-        inputs[:, new, : len(columns)] = [*(each[row, columns] for each in batch.inputs[:3]), columns * 0 + 1]
+        inputs[:, new, : len(columns)] = [
+            *(array[row, columns] for array in batch.inputs[:3]),
+            columns * 0 + 1,
+        ]
         for head, (positions, labels, weights) in batch.targets.items():
             own = np.isin(positions[row], columns) & (weights[row] > 0)
             for array, values in zip(
@@ -115,7 +118,7 @@ def test_bfloat16_gives_nearly_the_gradients_of_float32(monkeypatch, backend):
 
 def test_a_batch_without_targets_gives_zeros_not_nan():
     empty = jax.tree.map(np.zeros_like, packed_rows().batch(range(13)))
-    assert all((each == 0).all() for each in gradients_of(small_network(), empty).values())
+    assert all((gradient == 0).all() for gradient in gradients_of(small_network(), empty).values())
 
 
 def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path):
@@ -140,7 +143,7 @@ def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path):
         eval_rows=4,
         **settings,
     )
-    ours = [each["train_loss"] for each in read_records(tmp_path / "run")]
+    ours = [record["train_loss"] for record in read_records(tmp_path / "run")]
 
     model = transformers.BertForPreTraining.from_pretrained(folder).eval()
     exempt = {name: "bias" in name or "LayerNorm" in name for name, _ in model.named_parameters()}
@@ -157,7 +160,7 @@ def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path):
         row, slot = np.nonzero(targets["mlm"].weights)
         words[row, targets["mlm"].positions[row, slot]] = targets["mlm"].labels[row, slot]
         arrays = inputs.token_ids, inputs.sequence_ids, inputs.type_ids, words, targets["nsp"].labels.sum(1)
-        ids, mask, types, words, pairs = (torch.tensor(each).long() for each in arrays)
+        ids, mask, types, words, pairs = (torch.tensor(array).long() for array in arrays)
         loss = model(ids, mask, types, labels=words, next_sentence_label=pairs).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -178,7 +181,7 @@ def first_step(rows=4):
 
 def test_a_step_reuses_the_memory_of_the_state_before_it():
     _, state, step = first_step()
-    assert all(each.is_deleted() for each in state.weights.values())
+    assert all(weight.is_deleted() for weight in state.weights.values())
     assert step.scalars["tokens"] == np.count_nonzero(packed_rows().batch(range(4)).inputs.sequence_ids)
 
 

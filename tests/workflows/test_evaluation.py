@@ -18,10 +18,10 @@ def test_scores_are_those_of_transformers_on_each_held_out_sequence_at_any_batch
     rows = held_out_rows(corpus, "mlm+nsp", 24)
     batch, found = rows.batch(range(rows.per_epoch)), {}
     for row, columns in sequences(batch):
-        ids, types = (torch.tensor(each[row, columns][None]).long() for each in batch.inputs[:2])
+        ids, types = (torch.tensor(array[row, columns][None]).long() for array in batch.inputs[:2])
         words, pair = theirs(ids, token_type_ids=types).to_tuple()
         for head, logits in ("mlm", words[0]), ("nsp", pair):
-            for column, label, weight in zip(*(each[row] for each in batch.targets[head]), strict=True):
+            for column, label, weight in zip(*(array[row] for array in batch.targets[head]), strict=True):
                 if weight and column in columns:
                     scores = logits[column - columns[0]].log_softmax(0).numpy()
                     found.setdefault(f"{head}_loss", []).append(-scores[label])
@@ -29,7 +29,7 @@ def test_scores_are_those_of_transformers_on_each_held_out_sequence_at_any_batch
     assert rows.per_epoch % 4
     for batch_size in 4, 64:
         scores = bj.evaluate(bert, corpus, seq_len=24, batch_size=batch_size, precision="float32")
-        assert scores == pytest.approx({name: np.mean(each) for name, each in found.items()}, abs=1e-5)
+        assert scores == pytest.approx({name: np.mean(values) for name, values in found.items()}, abs=1e-5)
 
 
 def test_a_run_scores_as_it_did_when_it_ended(run, corpus):

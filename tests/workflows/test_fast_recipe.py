@@ -55,7 +55,7 @@ def test_two_hosts_with_fsdp_give_the_run_of_one(corpus, tmp_path):
     with hosts(2, "pretrain", corpus.path, *sharded, devices=2) as processes:
         _, logs = zip(*map(finish, processes), strict=True)
     assert "remat" not in logs[0]  # XLA's warning that it had to copy an array to all devices.
-    curves = [[each["train_loss"] for each in read_records(tmp_path / name)] for name in ("one", "two")]
+    curves = [[record["train_loss"] for record in read_records(tmp_path / name)] for name in ("one", "two")]
     np.testing.assert_allclose(*curves, atol=1e-4)
     assert_trees_close(weights(tmp_path / "two"), weights(tmp_path / "one"), 1e-3)
 
@@ -84,7 +84,7 @@ def test_on_real_text_it_is_far_ahead_of_the_papers_recipe(real_data, tmp_path, 
     corpus = bj.prepare(real_data / "pretrain" / name, out=tmp_path / "corpus", vocab_size=8192)
     settings = {"steps": 300, "batch_size": 8, "objective": "mlm"}
     fast, paper = (
-        bj.pretrain(corpus, out=tmp_path / each, recipe=each, **settings).summary["mlm_loss"]
-        for each in ("fast", "paper")
+        bj.pretrain(corpus, out=tmp_path / recipe, recipe=recipe, **settings).summary["mlm_loss"]
+        for recipe in ("fast", "paper")
     )
     assert fast < paper - 1

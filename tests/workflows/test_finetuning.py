@@ -88,14 +88,14 @@ def test_the_commands_take_an_untidy_table_to_the_same_model_and_serve_it(
     output("export", "run", "--out", "hf")
     (scores,) = output("evaluate", "hf", "dev.parquet", "--batch-size", 3, "--json")
     assert scores == {"examples": 40} | {
-        each: summary[each] for each in ("accuracy", "f1", "macro_f1", "matthews")
+        name: summary[name] for name in ("accuracy", "f1", "macro_f1", "matthews")
     }
     texts = ["kida y", "", "moni bale z"]
     (tmp_path / "new.txt").write_text("\n".join(texts))
     lines = output("predict", "run", "new.txt")
-    assert [each["label"] for each in lines[::2]] == ["Yes, good", "bad"] and lines == tuned[1].predict(texts)
+    assert [line["label"] for line in lines[::2]] == ["Yes, good", "bad"] and lines == tuned[1].predict(texts)
     served = transformers.pipeline("text-classification", "hf", device="cpu")(texts)
-    assert served == [pytest.approx(each, abs=1e-5) for each in lines]
+    assert served == [pytest.approx(line, abs=1e-5) for line in lines]
 
 
 def test_eight_devices_train_the_model_that_one_does(start, tuned, tmp_path):
@@ -104,7 +104,9 @@ def test_eight_devices_train_the_model_that_one_does(start, tuned, tmp_path):
     files = "--train", tmp_path / "train.json", "--dev", tmp_path / "dev.json", "--out", tmp_path / "run"
     out, log = finish(command("finetune", start, *files, *flags(QUICK), "--json", devices=8))
     assert "8 x CPU" in log and json.loads(out)["accuracy"] == tuned[1].summary["accuracy"]
-    many, one = ([each["train_loss"] for each in read_records(run)] for run in (tmp_path / "run", tuned[0]))
+    many, one = (
+        [record["train_loss"] for record in read_records(run)] for run in (tmp_path / "run", tuned[0])
+    )
     np.testing.assert_allclose(many, one, atol=1e-3)
 
 
@@ -115,7 +117,7 @@ def test_an_interrupted_run_ends_the_same_and_keeps_its_best_epoch(start, tuned,
         accuracy = next(scripted)
         if accuracy is KeyboardInterrupt:
             raise accuracy
-        seen.append({name: np.array(each) for name, each in weights.items()})
+        seen.append({name: np.array(weight) for name, weight in weights.items()})
         return {"macro_f1": accuracy}
 
     def run():
@@ -146,10 +148,13 @@ def test_training_gives_pytorchs_weights_also_for_tokens_that_never_occur(tmp_pa
 
     model = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "start").eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "start")
-    groups = [{"params": [each], "weight_decay": 2.0 * (each.ndim > 1)} for each in model.parameters()]
+    groups = [
+        {"params": [parameter], "weight_decay": 2.0 * (parameter.ndim > 1)}
+        for parameter in model.parameters()
+    ]
     optimizer = torch.optim.AdamW(groups, 0.01, eps=1e-6)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 1, 5)
-    batch = tokenizer([each["text"] for each in records], padding=True, return_tensors="pt")
+    batch = tokenizer([record["text"] for record in records], padding=True, return_tensors="pt")
     for _ in range(5):
         model(**batch, labels=torch.arange(12) % 2).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -167,7 +172,8 @@ def test_a_bilstm_on_frozen_left_to_right_features_learns_what_follows_a_word(tm
     rng, bert = random.Random(0), lively_bert(causal=True, width=32)
     sentences = [[*toy_sentence(rng, 1, 2).split(), "yz"[n % 2]] for n in range(200)]
     records = [
-        {"tokens": each, "tags": [*["O"] * (len(each) - 2), f"B-{each[-1]}", "O"]} for each in sentences
+        {"tokens": sentence, "tags": [*["O"] * (len(sentence) - 2), f"B-{sentence[-1]}", "O"]}
+        for sentence in sentences
     ]
     settings = QUICK | {"task": "ner", "epochs": 4, "batch_size": 4, "lr": 0.005, "save_every": 50}
     tuned = bj.finetune(bert, train=records, out=tmp_path, bilstm=True, features=[0, -1], **settings)
@@ -199,7 +205,7 @@ def test_a_bilstm_on_frozen_left_to_right_features_learns_what_follows_a_word(tm
         ({"stride": 8}, "--stride would do nothing"),
         ({"metric": "pearson"}, "metric must be one of macro_f1, accuracy"),
         (
-            {"dev": [each | {"text": each["text"].title()} for each in reviews(8)]},
+            {"dev": [review | {"text": review["text"].title()} for review in reviews(8)]},
             "8 of the 8 training examples",
         ),
         (
@@ -264,6 +270,39 @@ def test_an_own_task_trains_through_its_forward_and_sees_true_token_ids(tmp_path
             bj.finetune(start, task="classify:peeking", train=train, out=tmp_path, epochs=1)
 
 
+class Spread(bj.SequenceTask):
+    """Vector targets, and a loss that centres the outputs over the whole step."""
+
+    metrics, outputs = ("error",), 2
+
+    def target(self, example):
+        return np.float32([1, -1] if example.label == "bad" else [-1, 1])
+
+    def loss(self, logits, inputs, targets):
+        weights = targets.weights[..., None]
+        centre = (logits * weights).sum((0, 1)) / weights.sum()
+        return ((logits - centre - targets.labels) ** 2).sum(-1)
+
+    def decode(self, example, encoded, outputs):
+        return {"vector": outputs[0][0].tolist()}
+
+    def score(self, examples, predictions):
+        wanted, found = list(map(self.target, examples)), [record["vector"] for record in predictions]
+        return {"error": float(np.abs(found - np.mean(found, 0) - wanted).mean())}
+
+
+def test_an_own_loss_that_couples_rows_ignores_accumulation_and_the_least_error_is_kept(start, tmp_path):
+    bj.register_task("spread", Spread)
+    settings = QUICK | {"task": "spread", "train": reviews(96), "dev": reviews(20, 1), "batch_size": 48}
+    settings |= {"max_len": 16}
+    whole, parts = (bj.finetune(start, out=tmp_path / str(n), accumulate=n, **settings) for n in (1, 4))
+    losses = [[r["train_loss"] for r in read_records(tmp_path / n) if "train_loss" in r] for n in "14"]
+    assert losses[0] and losses[1] == pytest.approx(losses[0], rel=1e-4)
+    errors = [record["error"] for record in read_records(tmp_path / "1") if "error" in record]
+    assert whole.summary["error"] == pytest.approx(min(errors)) and min(errors) < max(errors)
+    assert parts.summary["error"] == pytest.approx(whole.summary["error"], rel=1e-3)
+
+
 def test_a_folder_with_several_splits_is_refused_in_python_and_on_the_command_line(tuned, tmp_path, capsys):
     (data := tmp_path / "data").mkdir()
     for name in "train.csv", "Dev_matched.csv", "testb.csv":
@@ -284,21 +323,21 @@ def test_no_dev_examples_tokens_are_trained_on_however_they_are_spelt(start, mes
         found = read_examples(
             task_from_settings("classify", bert.tokenizer, bert.config, chosen), train, dev, chosen
         )
-        return [[" ".join(each.texts[0].lower().split()) for each in part] for part in found[1:3]]
+        return [[" ".join(example.texts[0].lower().split()) for example in part] for part in found[1:3]]
 
-    train = list({each["text"]: each for each in reviews(100)}.values())
-    shouted = [each | {"text": each["text"].upper().replace(" ", "  ")} for each in train]
-    assert split(train, shouted[:10])[0] == [each["text"] for each in train[10:]]
+    train = list({review["text"]: review for review in reviews(100)}.values())
+    shouted = [record | {"text": record["text"].upper().replace(" ", "  ")} for record in train]
+    assert split(train, shouted[:10])[0] == [record["text"] for record in train[10:]]
     assert f"Left out 10 of the {len(train)} training examples" in messages()
     assert len(split(train, shouted[:10], keep_overlap=True)[0]) == len(train)
-    longer = [each | {"text": "bada " * 6 + each["text"]} for each in train[:3]]
+    longer = [record | {"text": "bada " * 6 + record["text"]} for record in train[:3]]
     assert len(split(train[3:] + longer[:2], longer[2:], max_len=8)[0]) == len(train[3:])
     training, held = split(train + shouted, None)
     assert held and not set(training) & set(held)
 
 
 def test_a_model_that_always_says_the_common_class_scores_badly(start, tmp_path):
-    records = [each | {"label": "ok" if n % 20 else "fraud"} for n, each in enumerate(reviews(40))]
+    records = [review | {"label": "ok" if n % 20 else "fraud"} for n, review in enumerate(reviews(40))]
     tuned = bj.finetune(start, task="classify", train=records, out=tmp_path, epochs=1)
     tuned.network.heads["sequence"].dense.bias[...] += jnp.array([-99, 99])
     for bert in tuned, replace(tuned, task=TaskConfig("classify", 32, labels=("fraud", "ok"))):
@@ -309,25 +348,27 @@ def test_a_model_that_always_says_the_common_class_scores_badly(start, tmp_path)
 
 @pytest.mark.parametrize("task", ["regress", "classify"])
 def test_a_starting_model_that_no_epoch_beats_is_kept(tmp_path, task):
-    scorer, texts = lively_bert(TaskConfig("regress", 64)), [each["text"] for each in reviews(32, 1)]
-    middle = np.median([each["value"] for each in scorer.predict(texts)])
+    scorer, texts = lively_bert(TaskConfig("regress", 64)), [review["text"] for review in reviews(32, 1)]
+    middle = np.median([prediction["value"] for prediction in scorer.predict(texts)])
     scorer.network.heads["sequence"].dense.bias[...] -= middle
-    values = np.array([each["value"] for each in scorer.predict(texts)])
+    values = np.array([prediction["value"] for prediction in scorer.predict(texts)])
     dev = [{"text": text, "label": int(value > 0)} for text, value in zip(texts, values, strict=True)]
-    misleading = [{"text": each["text"] + " .", "label": 1 - each["label"]} for each in dev]
+    misleading = [{"text": record["text"] + " .", "label": 1 - record["label"]} for record in dev]
     for _ in range(2):
         tuned = bj.finetune(scorer, train=misleading, dev=dev, out=tmp_path, **QUICK | {"task": task})
         assert tuned.summary["best_epoch"] == 0
     for bert in tuned, bj.load(tmp_path):
         if task == "regress":
-            np.testing.assert_allclose([each["value"] for each in bert.predict(texts)], values, atol=1e-5)
+            np.testing.assert_allclose(
+                [prediction["value"] for prediction in bert.predict(texts)], values, atol=1e-5
+            )
         else:
-            chances = [each["scores"]["1"] for each in bert.predict(texts, all_scores=True)]
+            chances = [prediction["scores"]["1"] for prediction in bert.predict(texts, all_scores=True)]
             np.testing.assert_allclose(chances, torch.tensor(values).sigmoid(), atol=1e-5)
 
 
 def test_a_later_table_is_read_by_the_columns_that_training_read(start, tmp_path):
-    records = [{"review": each["text"], "label": each["label"]} for each in reviews(20)]
+    records = [{"review": review["text"], "label": review["label"]} for review in reviews(20)]
     bj.finetune(start, task="classify", train=records, out=tmp_path, epochs=1)
     bert = bj.load(tmp_path)
     assert bert.predict([{"text": "kida y", "review": "moni z"}]) == bert.predict(["moni z"])
@@ -338,7 +379,7 @@ def test_a_later_table_is_read_by_the_columns_that_training_read(start, tmp_path
 
 def test_a_kept_head_gives_values_in_the_new_labels_units(tmp_path):
     stars = lively_bert(TaskConfig("regress", 64, shift=3.0, scale=2.0))
-    texts = list({each["text"] for each in reviews(60)})
+    texts = list({review["text"] for review in reviews(60)})
     shares = [found["value"] / 5 for found in stars.predict(texts)]
     records = [{"text": text, "label": share} for text, share in zip(texts, shares, strict=True)]
     tuned = bj.finetune(stars, train=records, out=tmp_path, **QUICK | {"task": "regress"})
@@ -362,7 +403,8 @@ def test_a_run_reloads_with_the_closure_that_it_trained_with(tmp_path):
 
     models = {slope: sloped(slope) for slope in (0.1, 0.9)}
     tuned = {
-        n: bj.finetune(each, train=reviews(20), out=tmp_path / str(n), **QUICK) for n, each in models.items()
+        n: bj.finetune(model, train=reviews(20), out=tmp_path / str(n), **QUICK)
+        for n, model in models.items()
     }
     for slope, bert in tuned.items():
         again = bj.load(tmp_path / str(slope))
@@ -374,12 +416,15 @@ def test_labels_of_which_a_text_has_several_are_learnt(tmp_path):
     rng = random.Random(0)
     sets = [rng.sample("xyz", rng.randint(0, 3)) for _ in range(400)]
     records = [
-        {"text": " ".join([toy_sentence(rng, 2, 2), *each]), "labels": ",".join(each)} for each in sets
+        {"text": " ".join([toy_sentence(rng, 2, 2), *labels]), "labels": ",".join(labels)} for labels in sets
     ]
     start = lively_bert(width=64, heads=4)  # A narrower one learns only to count the words.
     tuned = bj.finetune(start, train=records, out=tmp_path, **QUICK | {"task": "multilabel", "epochs": 10})
     assert tuned.summary["macro_f1"] > 0.9
-    assert [each["labels"] for each in tuned.predict(["bada kile z x", "bada kile"])] == [["x", "z"], []]
+    assert [prediction["labels"] for prediction in tuned.predict(["bada kile z x", "bada kile"])] == [
+        ["x", "z"],
+        [],
+    ]
 
 
 def test_a_note_that_cannot_be_read_for_a_moment_does_not_cost_the_best_checkpoint(tmp_path, monkeypatch):

@@ -103,5 +103,5 @@ def test_a_name_that_is_unknown_or_ambiguous_is_refused(name, message):
 def test_the_command_takes_a_pretrain_command_states_its_assumptions_and_writes_nothing(tmp_path, capsys):
     main(["plan", "demo:", "--out", str(tmp_path / "run"), "--size", "base", "--accelerator", "v5e-64"])
     out = capsys.readouterr().out
-    assert all(each in out for each in ("64 x TPU v5e", "it fits", "40% of 197", "32 devices idle", "30,522"))
+    assert all(part in out for part in ("64 x TPU v5e", "it fits", "40% of 197", "32 devices idle", "30,522"))
     assert not os.listdir(tmp_path)

@@ -24,40 +24,43 @@ TEXTS = [
 def test_a_hub_tagger_finds_the_entities_that_it_finds_in_transformers(hub):
     folder = hub("dslim/bert-base-NER")
     theirs = transformers.pipeline("ner", folder, aggregation_strategy="first", device="cpu")(TEXTS)
-    ours = [each["entities"] for each in bj.load(folder).predict(TEXTS)]
-    assert [[(e["start"], e["end"], e["label"], e["score"]) for e in each] for each in ours] == [
-        [(e["start"], e["end"], e["entity_group"], pytest.approx(e["score"], abs=1e-4)) for e in each]
-        for each in theirs
+    ours = [prediction["entities"] for prediction in bj.load(folder).predict(TEXTS)]
+    assert [[(e["start"], e["end"], e["label"], e["score"]) for e in entities] for entities in ours] == [
+        [(e["start"], e["end"], e["entity_group"], pytest.approx(e["score"], abs=1e-4)) for e in their]
+        for their in theirs
     ]
-    assert [each["text"] for each in ours[0]] == ["Angela Merkel", "José Müller", "São Paulo"]
+    assert [entity["text"] for entity in ours[0]] == ["Angela Merkel", "José Müller", "São Paulo"]
 
 
 def test_a_hub_reranker_gives_the_scores_that_it_gives_in_transformers(hub):
     folder, pairs = (
         hub("cross-encoder/ms-marco-MiniLM-L6-v2"),
-        [("Where is the tower?", each) for each in TEXTS[::2]],
+        [("Where is the tower?", text) for text in TEXTS[::2]],
     )
     encoded = transformers.AutoTokenizer.from_pretrained(folder)(pairs, padding=True, return_tensors="pt")
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(
         **encoded
     ).logits.detach()
-    np.testing.assert_allclose([each["value"] for each in bj.predict(folder, pairs)], theirs[:, 0], atol=1e-4)
+    np.testing.assert_allclose(
+        [prediction["value"] for prediction in bj.predict(folder, pairs)], theirs[:, 0], atol=1e-4
+    )
 
 
 def hidden_states(folder, texts):
     """For each text alone: [layers + 1, tokens, width]."""
     model, tokenizer = (
-        each.from_pretrained(folder) for each in (transformers.AutoModel, transformers.AutoTokenizer)
+        loader.from_pretrained(folder) for loader in (transformers.AutoModel, transformers.AutoTokenizer)
     )
-    encoded = [tokenizer(each, truncation=True, return_tensors="pt") for each in texts]
+    encoded = [tokenizer(text, truncation=True, return_tensors="pt") for text in texts]
     return [
-        torch.cat(model(**each, output_hidden_states=True).hidden_states).detach().numpy() for each in encoded
+        torch.cat(model(**inputs, output_hidden_states=True).hidden_states).detach().numpy()
+        for inputs in encoded
     ]
 
 
 def test_a_hub_embedders_plain_vectors_are_those_of_transformers(hub):
     folder = hub("sentence-transformers/all-MiniLM-L6-v2")
-    expected = [each[-1].mean(0) for each in hidden_states(folder, TEXTS)]
+    expected = [state[-1].mean(0) for state in hidden_states(folder, TEXTS)]
     np.testing.assert_allclose(bj.load(folder).embed(TEXTS, plain=True), expected, atol=1e-5)
 
 
@@ -74,7 +77,7 @@ def test_each_pooling_of_chosen_layers_comes_in_input_order_across_chunks(
     rng = random.Random(0)
     texts = [toy_sentence(rng, 0, 80 if n % 5 == 0 else 9) for n in range(60)]
     (tmp_path / "texts.txt").write_text("\n".join(texts) + "\n")
-    expected = [np.concatenate(each[[2, 0]], -1) for each in hidden_states(model, texts)]
+    expected = [np.concatenate(state[[2, 0]], -1) for state in hidden_states(model, texts)]
     monkeypatch.setattr(base, "CHUNK_CHARACTERS", 2500)
 
     def embedded(name, *options):
@@ -83,13 +86,13 @@ def test_each_pooling_of_chosen_layers_comes_in_input_order_across_chunks(
         assert json.loads(capsys.readouterr().out)["texts"] == 60
         return np.load(tmp_path / name)
 
-    np.testing.assert_allclose(embedded("mean.npy"), [each.mean(0) for each in expected], atol=1e-5)
-    firsts = [each[0] / np.linalg.norm(each[0]) for each in expected]
+    np.testing.assert_allclose(embedded("mean.npy"), [states.mean(0) for states in expected], atol=1e-5)
+    firsts = [states[0] / np.linalg.norm(states[0]) for states in expected]
     np.testing.assert_allclose(embedded("cls.npy", "--pooling", "cls", "--normalize"), firsts, atol=1e-5)
     vectors = embedded("all.npy", "--pooling", "tokens")
-    for line, each in zip((tmp_path / "all.tokens.jsonl").read_text().splitlines(), expected, strict=True):
+    for line, states in zip((tmp_path / "all.tokens.jsonl").read_text().splitlines(), expected, strict=True):
         first, tokens = json.loads(line).values()
-        np.testing.assert_allclose(vectors[first : first + len(tokens)], each, atol=1e-5)
+        np.testing.assert_allclose(vectors[first : first + len(tokens)], states, atol=1e-5)
 
 
 def test_a_model_that_is_changed_in_place_predicts_with_its_new_weights():
@@ -112,7 +115,7 @@ def test_embedding_overwrites_nothing_and_leaves_nothing_half_written(model, tmp
         bj.embed(model, ["bada"], out=tmp_path / "old.npy")
     with pytest.raises(bj.UsageError, match="row 2: expected a text"):
         bj.embed(model, [{"text": "bada"}, {"text": {}}], out=tmp_path / "new.npy", pooling="tokens")
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
     assert bj.embed(model, [], out=tmp_path / "none.npy")["texts"] == 0
     assert np.load(tmp_path / "none.npy").shape == bj.load(model).embed([]).shape == (0, 16)
 

@@ -10,10 +10,12 @@ from tests.helpers import files_of, texts, toy_text
 
 def test_whole_documents_are_held_out_and_none_is_lost(corpus):
     train, valid = texts(corpus, corpus.train), texts(corpus, corpus.valid)
-    assert sorted(train + valid) == sorted(" ".join(each.split()) for each in toy_text().split("\n\n"))
+    assert sorted(train + valid) == sorted(
+        " ".join(document.split()) for document in toy_text().split("\n\n")
+    )
     assert 0.02 < corpus.summary["valid_tokens"] / len(corpus.train.tokens) <= 0.05
     assert corpus.summary["documents"] == len(train)
-    assert corpus.summary["tokens"] == sum(len(each.split()) + each.count(".") for each in train)
+    assert corpus.summary["tokens"] == sum(len(text.split()) + text.count(".") for text in train)
 
 
 def test_the_end_of_a_single_document_is_held_out(toy_file, tmp_path, messages):
@@ -117,7 +119,7 @@ def test_real_wikipedia_and_novels_give_their_published_counts(real_data, tmp_pa
     assert (summary["documents"], summary["valid_documents"], summary["vocab_size"]) == (134, 2, 8192)
     assert 20 < summary["tokens"] / summary["sentences"] < 45
     assert summary["unknown_rate"] < 1e-3
-    assert not any("< doc" in each for each in texts(corpus, corpus.train))
+    assert not any("< doc" in text for text in texts(corpus, corpus.train))
 
 
 def test_texts_in_python_are_never_read_as_the_format_of_files(tmp_path):
@@ -143,7 +145,7 @@ def test_a_messy_folder_gives_its_text_and_counts_the_rest(run, tmp_path, messag
 
 
 def test_the_summary_says_how_much_each_reader_left_out(tmp_path, messages):
-    markers = [f"*** {each} OF THE PROJECT GUTENBERG EBOOK X ***" for each in ("START", "END")]
+    markers = [f"*** {edge} OF THE PROJECT GUTENBERG EBOOK X ***" for edge in ("START", "END")]
     dropped = ["My notes.", *markers, "My own essay."]
     (tmp_path / "a.txt").write_text("\n".join([*dropped[:2], "A book. It ends.", *dropped[2:]]))
     summary = bj.prepare(tmp_path / "a.txt", out=tmp_path / "out").summary

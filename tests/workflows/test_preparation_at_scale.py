@@ -20,7 +20,7 @@ from bertjax.system.files import WORK
 from tests.helpers import SMALL_RUN, command, finish, texts, toy_text, wait_until
 
 DOCUMENTS = toy_text().strip().split("\n\n")
-EXPECTED = sorted(" ".join(each.split()) for each in DOCUMENTS)
+EXPECTED = sorted(" ".join(document.split()) for document in DOCUMENTS)
 
 
 def everything(corpus):
@@ -32,8 +32,8 @@ def folder(tmp_path):
     """The toy text in one large file and many small ones."""
     (folder := tmp_path / "text").mkdir()
     (folder / "large.txt").write_text("\n\n".join(DOCUMENTS[:60]))
-    for number, each in enumerate(DOCUMENTS[60:]):
-        (folder / f"small{number:02}.txt").write_text(each)
+    for number, document in enumerate(DOCUMENTS[60:]):
+        (folder / f"small{number:02}.txt").write_text(document)
     return folder
 
 
@@ -48,7 +48,7 @@ def small_jobs(monkeypatch):
     [
         list,
         iter,
-        lambda texts: ({"id": 1, "text": each.splitlines()} for each in texts),
+        lambda texts: ({"id": 1, "text": text.splitlines()} for text in texts),
         lambda texts: pandas.DataFrame({"Text": texts}),
         lambda texts: datasets.Dataset.from_dict({"text": texts}),
         lambda texts: datasets.Dataset.from_dict({"text": texts}).to_iterable_dataset(),
@@ -107,7 +107,7 @@ def test_an_interrupted_command_does_no_work_twice(
                 bj.pretrain(tmp_path / "out", out=tmp_path / "run")
     assert resumed.fingerprint == corpus.fingerprint and not list(resumed.path.glob(".*"))
     assert len(done) > 30 and messages().count("Training a vocabulary") == 1
-    assert [each for chunk in done for each in chunk if each] == [
+    assert [passage for chunk in done for passage in chunk if passage] == [
         s for d in DOCUMENTS for s in d.splitlines()
     ]
 
@@ -134,8 +134,8 @@ def test_kills_at_any_moment_end_in_the_same_corpus_and_leave_no_worker(tmp_path
 
 def test_shards_have_one_vocabulary_and_each_document_once(folder, tmp_path):
     shards = [bj.prepare(folder, out=tmp_path / f"shards/{n}", shard=f"{n}/3") for n in range(3)]
-    assert sorted(each for shard in shards for each in everything(shard)) == EXPECTED
-    assert all(35 <= len(everything(each)) <= 45 for each in shards)
+    assert sorted(text for shard in shards for text in everything(shard)) == EXPECTED
+    assert all(35 <= len(everything(shard)) <= 45 for shard in shards)
     joined = bj.prepare(f"{tmp_path}/shards/*", out=tmp_path / "joined")
     assert everything(joined) == EXPECTED
     (tmp_path / "shards/slurm-1.out").write_text("A log.")
@@ -172,7 +172,7 @@ def test_joining_neither_leaks_a_books_ending_nor_holds_out_a_book_for_each_shar
 
 
 def test_duplicates_are_dropped_and_held_out_text_is_never_trained_on(tmp_path, small_jobs):
-    repeats = [each.upper().replace("\n", "\r\n") for each in DOCUMENTS[::2]]
+    repeats = [document.upper().replace("\n", "\r\n") for document in DOCUMENTS[::2]]
     corpus = bj.prepare(DOCUMENTS + repeats, out=tmp_path / "a", workers=1)
     assert everything(corpus) == EXPECTED and corpus.summary["duplicates"] == 60
     corpus = bj.prepare(DOCUMENTS, valid=repeats, out=tmp_path / "b", workers=1)
@@ -184,8 +184,8 @@ def test_duplicates_are_dropped_and_held_out_text_is_never_trained_on(tmp_path, 
 def test_pretrain_takes_several_corpora_that_overlap(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("bertjax.data.corpus.writer._COPIED_SENTENCES", 7)
     first, second = (
-        bj.prepare(each, valid=held, out=tmp_path / name, tokenizer=corpus.tokenizer)
-        for name, each, held in [
+        bj.prepare(documents, valid=held, out=tmp_path / name, tokenizer=corpus.tokenizer)
+        for name, documents, held in [
             ("a", DOCUMENTS[:80] + DOCUMENTS[:9] + DOCUMENTS[119:], DOCUMENTS[100:105]),
             ("b", DOCUMENTS[40:], DOCUMENTS[:5]),
         ]

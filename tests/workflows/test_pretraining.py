@@ -66,10 +66,12 @@ def test_two_phases_are_one_run_that_resumes_in_either(corpus, tmp_path):
     settings = SMALL_RUN | phases | {"log_every": 1, "keep": 9, "optimizer": "lamb"}
     whole = bj.pretrain(corpus, out=tmp_path / "whole", **settings)
     records = read_records(tmp_path / "whole")
-    tokens = np.diff([0, *(each["tokens"] for each in records)])
-    assert all(200 < each <= 8 * 32 for each in tokens[:12]) and all(64 < each <= 128 for each in tokens[12:])
+    tokens = np.diff([0, *(record["tokens"] for record in records)])
+    assert all(200 < token <= 8 * 32 for token in tokens[:12]) and all(
+        64 < token <= 128 for token in tokens[12:]
+    )
     # One schedule spans both.
-    assert (np.diff([each["lr"] for each in records[2:]]) < 0).all()
+    assert (np.diff([record["lr"] for record in records[2:]]) < 0).all()
     assert bj.load(tmp_path / "whole").seq_len == 64
     for step in 10, 12, 15:
         folder = cut_back(tmp_path / "whole", tmp_path / str(step), step)
@@ -127,7 +129,7 @@ def test_init_takes_weights_only_and_announces_a_new_head(run, toy_file, tmp_pat
     settings = {"seq_len": 32, "batch_size": 8, "steps": 1, "lr": 1e-7, "objective": "mlm+nsp"}
     bert = bj.pretrain(toy_file, out=tmp_path, init=start, **settings)
     assert "random weights: heads.nsp" in messages()
-    assert [each["step"] for each in read_records(tmp_path)] == [1]
+    assert [record["step"] for record in read_records(tmp_path)] == [1]
     assert_trees_close({name: weights(bert)[name] for name in weights(start)}, weights(start), 1e-6)
 
 
@@ -204,8 +206,10 @@ def test_one_document_or_one_sentence_documents_train(tmp_path, messages, docume
 def test_tensorboard_reads_what_the_json_lines_hold(run):
     board, records = EventAccumulator(str(run / "tensorboard")).Reload(), read_records(run)
     for name in "train_loss", "lr", "tokens_per_second", "mlm_loss", "nsp_accuracy":
-        expected = [(each["step"], each[name]) for each in records if name in each]
-        np.testing.assert_allclose([(each.step, each.value) for each in board.Scalars(name)], expected, 1e-6)
+        expected = [(record["step"], record[name]) for record in records if name in record]
+        np.testing.assert_allclose(
+            [(scalar.step, scalar.value) for scalar in board.Scalars(name)], expected, 1e-6
+        )
     assert records[-1]["step"] == 20
 
 

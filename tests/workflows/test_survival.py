@@ -32,7 +32,7 @@ ENDLESS = SMALL_RUN | {"steps": 10**6, "save_every": 10**6, "eval_every": 10**6,
 
 
 def curve(run):
-    return {each["step"]: (each["train_loss"], each["tokens"]) for each in read_records(run)}
+    return {record["step"]: (record["train_loss"], record["tokens"]) for record in read_records(run)}
 
 
 def logged(run):
@@ -73,7 +73,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(corpus, tm
 
     straight = bj.pretrain(corpus, out=tmp_path / "straight", **settings)
     assert_trees_close(weights(run), weights(straight), 0)
-    assert [each["step"] for each in read_records(run)] == list(curve(tmp_path / "straight"))
+    assert [record["step"] for record in read_records(run)] == list(curve(tmp_path / "straight"))
     assert curve(run) == curve(tmp_path / "straight")
 
 
@@ -81,7 +81,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(corpus, tm
     ("count", "number"),
     [
         (1, signal.SIGTERM),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, 2), (2, signal.SIGTERM), (2, 2)]),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, 2), (2, signal.SIGTERM), (2, 2)]),
     ],
 )
 def test_a_signal_to_any_host_saves_the_last_step_and_stops_all(corpus, tmp_path, count, number):
@@ -93,8 +93,8 @@ def test_a_signal_to_any_host_saves_the_last_step_and_stops_all(corpus, tmp_path
             bj.pretrain(corpus, out=tmp_path, **ENDLESS)
         processes[-1].send_signal(number)
         processes[-1].send_signal(signal.SIGCONT)
-        logs = [each.communicate(timeout=100)[1] for each in processes]
-    assert [each.returncode for each in processes] == [128 + number] * count
+        logs = [process.communicate(timeout=100)[1] for process in processes]
+    assert [process.returncode for process in processes] == [128 + number] * count
     assert saved_steps(tmp_path) == [logged(tmp_path)] and logged(tmp_path) >= 30
     assert f"Stopped after step {logged(tmp_path)}" in logs[0] and "Traceback" not in "".join(logs)
 
@@ -142,7 +142,7 @@ DAMAGE = {
 
 
 def largest_file(folder):
-    return max(files_of(folder), key=lambda each: each.stat().st_size)
+    return max(files_of(folder), key=lambda path: path.stat().st_size)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_a_diverged_run_stops_with_its_last_good_checkpoint(corpus, tmp_path):
     with pytest.raises(bj.UsageError, match=r"diverged at step.*far worse than guessing"):
         bj.pretrain(corpus, out=tmp_path, **WILD_RUN | {"log_every": 1, "save_every": 1})
     assert saved_steps(tmp_path) == [1]
-    assert all(np.isfinite(each).all() for each in weights(tmp_path).values())
+    assert all(np.isfinite(weight).all() for weight in weights(tmp_path).values())
 
 
 def test_weights_that_are_not_finite_stop_a_run_between_log_lines_and_are_never_saved(corpus, tmp_path):

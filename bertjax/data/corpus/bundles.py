@@ -45,7 +45,7 @@ class Bundle(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(each.source.size for each in self.shares)
+        return sum(share.source.size for share in self.shares)
 
     def chunks(self) -> Iterator[Chunk]:
         chunk, size = Chunk(self.number, 0, [], Tally()), 0
@@ -83,14 +83,15 @@ def _some_documents(passages: Passages, first: int, every: int) -> Passages:
 
 def shares_of(sources: list[Source], shard: int, shards: int) -> list[Share]:
     """A small file goes whole to the shard that has least. A large one is dealt out by documents."""
-    small, loads, shares = sum(each.size for each in sources) / (8 * shards), [0] * shards, []
+    small, loads, shares = sum(source.size for source in sources) / (8 * shards), [0] * shards, []
     for number, source in enumerate(sources):
         if source.size > small:
             shares.append(Share(source, (shard - number) % shards, shards))
         else:
             lightest = loads.index(min(loads))
             loads[lightest] += source.size + 1
-            shares += [Share(source)] * (lightest == shard)
+            if lightest == shard:
+                shares.append(Share(source))
     return shares
 
 
@@ -115,10 +116,10 @@ def over_chunks(work: Callable[[Iterable[Chunk]], Result], bundles: list[Bundle]
     """`work` gets some chunks at a time. How many workers there are changes no result."""
     if not bundles:
         return
-    total = sum(each.size for each in bundles)
+    total = sum(bundle.size for bundle in bundles)
     # Left to one worker, such a file would keep the others idle. So it is read here.
     large = max(total / 32, 2 * BUNDLE_BYTES)
-    jobs = (job for each in bundles for job in (each.chunks() if each.size > large else [each]))
+    jobs = (job for bundle in bundles for job in (bundle.chunks() if bundle.size > large else [bundle]))
     useful = total // (2 * BUNDLE_BYTES)
     workers = bundles[0].settings.workers or (min(cores(), useful) if useful > 1 else 1)
     done, reported = 0, time.monotonic()

@@ -39,7 +39,7 @@ def join(
     require(len(train[0]) or not shard, f"shard {shard} has no text. Use fewer shards.")
     for given, (numbers,) in (training, train), (held_out, valid):
         if given.bundles and not len(numbers):
-            raise no_text([share.source for each in given.bundles for share in each.shares])
+            raise no_text([share.source for bundle in given.bundles for share in bundle.shares])
 
     for corpus in training.corpora:
         trained_on, held = writer.add_corpus(corpus)
@@ -98,7 +98,7 @@ def _without_copies(
 
 
 def require_all_shards(corpora: list[Corpus]) -> None:
-    shards = {tuple(each.manifest["shard"]) for each in corpora}
+    shards = {tuple(corpus.manifest["shard"]) for corpus in corpora}
     if missing := sorted({(number, count) for _, count in shards for number in range(count)} - shards):
         shown = ", ".join(f"{number}/{count}" for number, count in missing)
         raise UsageError(

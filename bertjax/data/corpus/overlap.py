@@ -32,7 +32,7 @@ def without(documents: np.ndarray, sentences: np.ndarray) -> tuple[np.ndarray, i
     starts = np.concatenate([documents[:, 0], sentences + 1])
     ends = np.concatenate([documents[:, 1], sentences])
     owners = np.concatenate([np.arange(len(documents)), owners])
-    parts = np.stack([each[np.lexsort((each, owners))] for each in (starts, ends)], 1)
+    parts = np.stack([bounds[np.lexsort((bounds, owners))] for bounds in (starts, ends)], 1)
     kept = parts[:, 0] < parts[:, 1]
     return parts[kept], len(np.unique(np.sort(owners)[kept]))
 
@@ -69,12 +69,14 @@ def _same_sentences(train: Split, held: Split, stated: bool) -> np.ndarray:
         return tokens[borders[sentence] : borders[sentence + 1]].tobytes()
 
     def like(split: Split, others: _Hashes) -> np.ndarray:
-        return np.concatenate([[], *(each[others.holds(outlines(each))] for each in numbers(split))]).astype(
-            int
-        )
+        return np.concatenate(
+            [[], *(number[others.holds(outlines(number))] for number in numbers(split))]
+        ).astype(int)
 
     suspects = like(train, _Hashes(list(map(outlines, numbers(held)))))
-    copies: dict[bytes, list[int]] = {content(each): [] for each in like(held, _Hashes([outlines(suspects)]))}
+    copies: dict[bytes, list[int]] = {
+        content(candidate): [] for candidate in like(held, _Hashes([outlines(suspects)]))
+    }
     for sentence in suspects.tolist():
         copies.get(content(sentence), []).append(sentence)
     counts = [len(found) for found in copies.values() if found]

@@ -14,6 +14,7 @@ from bertjax.data.corpus.bundles import Bundle, Chunk, over_chunks
 from bertjax.data.text.documents import Tally
 from bertjax.data.text.sentences import split_sentences
 from bertjax.messages import log
+from bertjax.rounding import divide_up
 from bertjax.tokenization.coverage import sample_of, unknown_in
 from bertjax.tokenization.tokenizer import Tokenizer
 from bertjax.tokenization.word_cache import WordCache
@@ -38,9 +39,9 @@ class Parts:
         self._folder, self._tokenizer, self._keys = Path(folder), tokenizer, keys
 
     def make(self, bundles: list[Bundle]) -> None:
-        if any(self._file(each.number, 0).exists() for each in bundles):
+        if any(self._file(bundle.number, 0).exists() for bundle in bundles):
             log.info("Going on from where the last command stopped.")
-        missing = [each for each in bundles if not self._receipt(each.number).exists()]
+        missing = [bundle for bundle in bundles if not self._receipt(bundle.number).exists()]
         tally = Tally()
         for chunks in over_chunks(self._write, missing):
             for chunk in chunks:
@@ -89,8 +90,8 @@ class Parts:
             if isinstance(content, str):
                 file.write(content.encode())
             else:
-                for each in content:
-                    np.save(array := io.BytesIO(), each)  # Straight to a full disk, it hides the reason.
+                for field in content:
+                    np.save(array := io.BytesIO(), field)  # Straight to a full disk, it hides the reason.
                     file.write(array.getbuffer())
             file.flush()
             os.fsync(file.fileno())
@@ -107,7 +108,7 @@ def _tokenized(passages: list[str | None], encoder: WordCache) -> Part:
             sentences += split_sentences(passage)
     tokens, lengths = encoder.encode(sentences)
     # A sentence without tokens becomes none; text without full stops becomes several.
-    pieces = -(-lengths // MAX_SENTENCE_TOKENS)
+    pieces = divide_up(lengths, MAX_SENTENCE_TOKENS)
     piece_lengths = np.full(pieces.sum(), MAX_SENTENCE_TOKENS, np.int16)
     piece_lengths[pieces.cumsum()[pieces > 0] - 1] = (lengths[pieces > 0] - 1) % MAX_SENTENCE_TOKENS + 1
     return Part(tokens, piece_lengths, np.append(0, pieces.cumsum())[ends])

@@ -39,7 +39,7 @@ class Split:
 
 def is_corpus(path: PathLike) -> bool:
     # A user's own text may be called corpus.json.
-    return all((as_path(path) / each).exists() for each in (MANIFEST, "tokenizer_config.json"))
+    return all((as_path(path) / name).exists() for name in (MANIFEST, "tokenizer_config.json"))
 
 
 def read_corpus_manifest(path: PathLike) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Corpus:
                 log.info("Copying %s to %s.", self.path, copy)
                 copy.rmtree(missing_ok=True)
                 with new_folder(copy, MANIFEST) as staging:
-                    for each in self.path.iterdir():
-                        if not each.is_dir():
-                            each.copy(staging / each.name)
+                    for path in self.path.iterdir():
+                        if not path.is_dir():
+                            path.copy(staging / path.name)
         return copy

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bertjax.data.corpus.prepared import Split
+from bertjax.rounding import divide_up
 
 _RUNS, _RUN = 2**13, 2**10
 _MOST_COMPONENTS = 256
@@ -32,7 +33,7 @@ class Statistics:
 def sample_text(split: Split) -> Int[np.ndarray, " tokens"]:
     """Up to 8 million tokens, in runs that are spread evenly over the split."""
     ends = split.lengths().cumsum()
-    starts = np.arange(0, ends[-1], max(_RUN, -(-ends[-1] // _RUNS)))
+    starts = np.arange(0, ends[-1], max(_RUN, divide_up(ends[-1], _RUNS)))
     places = (starts[:, None] + np.arange(_RUN)).ravel()
     places = places[: np.searchsorted(places, ends[-1])]
     # Held-out documents lie between the split's own.

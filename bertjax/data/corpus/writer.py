@@ -63,7 +63,7 @@ class CorpusWriter:
             train[cut, 1], valid = valid[0, 1], valid[:0]
         self.add(_parts_of(corpus.train, np.concatenate([train, valid])))
         borders = np.array(self._borders)
-        trained_on, held = (np.searchsorted(borders, each[:, 0] + first) for each in (train, valid))
+        trained_on, held = (np.searchsorted(borders, split[:, 0] + first) for split in (train, valid))
         if corpus.manifest["shard"][1] == 1:
             self._endings |= dict.fromkeys(
                 self._hashed(trained_on[cut]).tolist(), corpus.summary["valid_tokens"]
@@ -84,7 +84,7 @@ class CorpusWriter:
         ranges = np.stack([borders[numbers[kept]], borders[numbers[kept] + 1]], axis=1)
         hashes = self._hashed(numbers[kept[kept >= len(valid)]])
         places = np.flatnonzero(np.isin(hashes, np.array(list(self._endings), np.uint64))).tolist()
-        endings = {each: self._endings[int(hashes[each])] for each in places}
+        endings = {place: self._endings[int(hashes[place])] for place in places}
         return ranges[kept >= len(valid)], ranges[kept < len(valid)], endings
 
     def split(self, documents: np.ndarray) -> Split:
@@ -95,7 +95,7 @@ class CorpusWriter:
         """Writes the splits, and returns what the manifest says of the corpus."""
         self._append("train.bin", train.astype(OFFSET))
         self._append("valid.bin", valid.astype(OFFSET))
-        digests = b"".join(each.digest() for _, each in sorted(self._digests.items()))
+        digests = b"".join(digest.digest() for _, digest in sorted(self._digests.items()))
         held = self.split(valid)
         held_tokens = int(held.lengths().sum())
         held_unknown = sum(self._count_unknown(held.document(n)) for n in range(len(valid)))
@@ -131,8 +131,8 @@ class CorpusWriter:
         numbers = numbers[max(len(numbers) - _SAMPLE_SENTENCES, 0) // 2 :][:_SAMPLE_SENTENCES]
         sentences = (split.tokens[split.sentences[n] : split.sentences[n + 1]].tolist() for n in numbers)
         return [
-            " ".join(self._tokenizer.vocabulary[each] for each in ids[:_SAMPLE_TOKENS])
-            + " …" * (len(ids) > _SAMPLE_TOKENS)
+            " ".join(self._tokenizer.vocabulary[token_id] for token_id in ids[:_SAMPLE_TOKENS])
+            + (" …" if len(ids) > _SAMPLE_TOKENS else "")
             for ids in sentences
         ]
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from bertjax.data.finetuning.examples import Example
 from bertjax.errors import UsageError
-from bertjax.messages import log
+from bertjax.messages import counted, log
 
 Result = TypeVar("Result")
 _MOST_LISTED = 50
@@ -48,9 +48,10 @@ class BadRows:
         self._count, self._listed = 0, []
         if not count:
             return
-        rows = f"{count:,} bad row{'s' * (count > 1)}"
-        lines = "".join(f"\n  {each}" for each in listed)
-        lines += f"\n  ... and {count - len(listed):,} more." * (count > len(listed))
+        rows = counted(count, "bad row")
+        lines = "".join(f"\n  {problem}" for problem in listed)
+        if count > len(listed):
+            lines += f"\n  ... and {count - len(listed):,} more."
         if not self._skip:
             raise UsageError(f"found {rows}. Mend such rows, or leave them out with --skip-bad-rows.{lines}")
         log.warning("left out %s:%s", rows, lines)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bertjax.data.finetuning.units import Placement, Shape, Unit
 from bertjax.data.hashing import hash_of
-from bertjax.rounding import next_power, round_up
+from bertjax.rounding import divide_up, next_power, round_up
 
 _SHORTEST_ROW = 32
 _WORTH_COMPILING = 2**20
@@ -17,7 +17,7 @@ _WORTH_COMPILING = 2**20
 
 def _sizes(units: Sequence[Unit]) -> np.ndarray:
     """Each unit's tokens and slots, then zeros for the number that stands for no unit."""
-    return np.array([*((len(each.token_ids), len(each.positions)) for each in units), (0, 0)])
+    return np.array([*((len(unit.token_ids), len(unit.positions)) for unit in units), (0, 0)])
 
 
 class Epochs:
@@ -30,8 +30,8 @@ class Epochs:
         """`width` is the model's. It says how much attention over longer rows costs beside the rest."""
         self._none, self._seed = len(units), seed
         self._tokens, self._slots = _sizes(units).T
-        self.per_epoch = -(-len(units) // batch_size)
-        self._batch_size = -(-len(units) // self.per_epoch)
+        self.per_epoch = divide_up(len(units), batch_size)
+        self._batch_size = divide_up(len(units), self.per_epoch)
         first = self._batches(0)
         totals = self._tokens[first].sum(1)
         # Rows about as long as the longest unit are the cheapest. Multiples divide well among devices.
@@ -45,7 +45,7 @@ class Epochs:
             length = self._extent(heaviest, rows)[0]
             return rows * length * (1 + length / (2 * width))
 
-        self._rows = min(sorted(options, key=lambda each: abs(each - guess))[:12], key=cost)
+        self._rows = min(sorted(options, key=lambda rows: abs(rows - guess))[:12], key=cost)
         extents = [
             self._extent(self._batches(epoch) if epoch else first, self._rows) for epoch in range(epochs)
         ]
@@ -54,7 +54,7 @@ class Epochs:
         self._epoch = lru_cache(1)(self._plan)
 
     def placement(self, step: int) -> Placement:
-        numbers, rows = (each[step % self.per_epoch] for each in self._epoch(step // self.per_epoch))
+        numbers, rows = (plan[step % self.per_epoch] for plan in self._epoch(step // self.per_epoch))
         real = numbers != self._none
         return Placement(self.shape, [numbers[real & (rows == row)].tolist() for row in range(self._rows)])
 
@@ -91,7 +91,7 @@ class Epochs:
         """The most tokens and slots in any row."""
         cells = (self._assign(batches, rows) + rows * np.arange(len(batches))[:, None]).ravel()
         tokens, slots = (
-            np.bincount(cells, each[batches].ravel()).max() for each in (self._tokens, self._slots)
+            np.bincount(cells, sizes[batches].ravel()).max() for sizes in (self._tokens, self._slots)
         )
         return round_up(int(tokens), 8), max(int(slots), 1)
 

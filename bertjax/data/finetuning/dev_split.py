@@ -28,9 +28,9 @@ def token_keys(texts: Iterable[str], tokenizer: Tokenizer, limit: int | None) ->
 def without_dev(
     training: list[Example], dev: list[Example], tokenizer: Tokenizer, limit: int | None
 ) -> list[Example]:
-    keys = token_keys((text for each in training + dev for text in each.texts), tokenizer, limit)
-    held = {tuple(map(keys.get, each.texts)) for each in dev}
-    return [each for each in training if tuple(map(keys.get, each.texts)) not in held]
+    keys = token_keys((text for example in training + dev for text in example.texts), tokenizer, limit)
+    held = {tuple(map(keys.get, example.texts)) for example in dev}
+    return [example for example in training if tuple(map(keys.get, example.texts)) not in held]
 
 
 def hold_out(
@@ -48,12 +48,14 @@ def hold_out(
     if tokenizer:
         keys = token_keys(subjects, tokenizer, limit)
         spellings = {key: text for text, key in sorted(keys.items())}
-        subjects = [spellings[keys[each]] for each in subjects]
+        subjects = [spellings[keys[subject]] for subject in subjects]
     groups: dict[str, list[Example]] = {}
     for example, subject in zip(examples, subjects, strict=True):
         groups.setdefault(subject, []).append(example)
-    labels = {name: {label for each in group for label in needs(each)} for name, group in groups.items()}
-    left = Counter(label for each in labels.values() for label in each)
+    labels = {
+        name: {label for example in group for label in needs(example)} for name, group in groups.items()
+    }
+    left = Counter(label for needed in labels.values() for label in needed)
     held: set[str] = set()
     room = min(math.ceil(DEV_SHARE * len(examples)), MAX_DEV_EXAMPLES)
 
@@ -64,7 +66,7 @@ def hold_out(
             left.subtract(labels[name])
         return possible
 
-    shuffled = sorted(groups, key=lambda each: hashlib.sha256(each.encode()).digest())
+    shuffled = sorted(groups, key=lambda subject: hashlib.sha256(subject.encode()).digest())
     for name in shuffled:
         if room > 0 and hold(name):
             room -= len(groups[name])

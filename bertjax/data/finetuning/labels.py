@@ -13,7 +13,7 @@ from bertjax.data.finetuning.examples import Example
 from bertjax.data.tables.annotations import NoGoldLabel
 from bertjax.data.tables.cells import Declared, unpacked
 from bertjax.errors import UsageError, require
-from bertjax.messages import log
+from bertjax.messages import first_few, log
 
 MAX_CLASSES = 20_000
 _WHOLE = re.compile(r"(-?\d+)(\.0+|,00?)")
@@ -62,7 +62,7 @@ def joined_label(labels: Collection[str]) -> str | None:
     alone = set(map(folded, labels))
     orders: dict[frozenset[str], list[str]] = {}
     for label in sorted(labels):
-        parts = [folded(each) for each in label_parts(str(label))]
+        parts = [folded(part) for part in label_parts(str(label))]
         other_order = orders.setdefault(frozenset(parts), parts) != parts
         if len(parts) > 1 and (listed_labels(label) or other_order or alone.issuperset(parts)):
             return label
@@ -86,7 +86,7 @@ def class_name(cell: Any) -> str:
 def class_names(labels: Iterable[str]) -> tuple[str, ...]:
     """Each once, in its commonest spelling. Of two, the second is the positive one."""
     spellings: dict[str, str] = {}
-    for name, _ in sorted(Counter(labels).items(), key=lambda each: (-each[1], each[0])):
+    for name, _ in sorted(Counter(labels).items(), key=lambda counted: (-counted[1], counted[0])):
         usual = spellings.setdefault(folded(name), name)
         if unicodedata.normalize("NFC", usual) != unicodedata.normalize("NFC", name):
             log.info('The label "%s" is read as "%s".', name, usual)
@@ -101,7 +101,7 @@ def class_names(labels: Iterable[str]) -> tuple[str, ...]:
         plain = re.sub(r"^no[nt][ _-]", "", name)
         return int(name) if re.fullmatch(r"-?\d{1,18}", name) else math.inf, plain, plain == name
 
-    return tuple(str(spellings[each]) for each in sorted(spellings, key=order))
+    return tuple(str(spellings[spelling]) for spelling in sorted(spellings, key=order))
 
 
 class Numbering:
@@ -120,20 +120,24 @@ class Numbering:
     def of(self, name: str, example: Example) -> int:
         number = self.get(name)
         if number is None:
-            known = ", ".join(self.names[:20]) + ", ..." * (len(self.names) > 20)
+            known = first_few(self.names)
             raise UsageError(f'{example.place}: the label "{name}" is not among those trained on ({known}).')
         return number
 
 
 def with_numbers(examples: list[Example], bad: BadRows) -> list[Example]:
     """Their labels, which are strings, as floats. The whole column decides what a comma means."""
-    examples = [each._replace(label=unicodedata.normalize("NFKC", each.label)) for each in examples]
+    examples = [example._replace(label=unicodedata.normalize("NFKC", example.label)) for example in examples]
     commas = [
-        each for each in examples if "," in each.label and not re.search(r"[^-+\u2212\d\s.,eE]", each.label)
+        example
+        for example in examples
+        if "," in example.label and not re.search(r"[^-+\u2212\d\s.,eE]", example.label)
     ]
-    decimal = not all(_THOUSANDS.fullmatch(each.label) for each in commas)
-    points = any("." in each.label for each in examples)
-    if commas and (points if decimal else not points and all(each.label.count(",") == 1 for each in commas)):
+    decimal = not all(_THOUSANDS.fullmatch(comma.label) for comma in commas)
+    points = any("." in example.label for example in examples)
+    if commas and (
+        points if decimal else not points and all(comma.label.count(",") == 1 for comma in commas)
+    ):
         raise UsageError(
             f'{commas[0].place}: the comma in "{commas[0].label}" may mark decimals or thousands. '
             "Save the numbers with a decimal point and nothing between the thousands."
@@ -148,4 +152,4 @@ def with_numbers(examples: list[Example], bad: BadRows) -> list[Example]:
             raise UsageError(f'{example.place}: the label "{example.label[:60]}" is not a finite number.')
         return value
 
-    return bad.sifted(examples, lambda each: each._replace(label=number(each)))
+    return bad.sifted(examples, lambda example: example._replace(label=number(example)))

@@ -43,13 +43,13 @@ def lay_out(units: Sequence[Unit], placement: Placement) -> tuple[Inputs, Target
     rows, length, slots = placement.shape
     chosen = [units[number] for row in placement.rows for number in row]
     ids, parts, read, labels, weights = zip(*chosen, strict=True)
-    row = np.repeat(np.arange(len(placement.rows)), [len(each) for each in placement.rows])
+    row = np.repeat(np.arange(len(placement.rows)), [len(row) for row in placement.rows])
 
     def cells(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The row and the position of each item, where each unit has `sizes` items."""
         return np.repeat(row, sizes), ranks_within(np.bincount(row, sizes).astype(int))
 
-    sizes, counts = (np.fromiter(map(len, each), int) for each in (ids, read))
+    sizes, counts = (np.fromiter(map(len, arrays), int) for arrays in (ids, read))
     segments = np.fromiter(chain.from_iterable(parts), int)
     tokens, (target_rows, target_slots) = cells(sizes), cells(counts)
     inputs = Inputs(*np.zeros((4, rows, length), np.int32))
@@ -60,7 +60,7 @@ def lay_out(units: Sequence[Unit], placement: Placement) -> tuple[Inputs, Target
     sequence_ids[tokens] = (positions == 0).cumsum(1)[tokens]
 
     def slotted(values: Sequence[Sequence[Any]], dtype: type, offsets: np.ndarray | int = 0) -> np.ndarray:
-        joined = np.concatenate([each for each in values if len(each)] or values)
+        joined = np.concatenate([value for value in values if len(value)] or values)
         result: np.ndarray = np.zeros((rows, slots, *joined.shape[1:]), dtype)
         result[target_rows, target_slots] = joined + offsets
         return result

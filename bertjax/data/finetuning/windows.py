@@ -27,7 +27,7 @@ def windows(count: int, room: int, stride: int | None) -> Iterator[Window]:
     margin = (room - stride) // 2
     starts = range(0, max(count - room, 0) + stride, stride)
     for start in starts:
-        own = range(start + margin * (start > 0), count if start == starts[-1] else start + stride + margin)
+        own = range(start + margin if start else 0, count if start == starts[-1] else start + stride + margin)
         yield Window(range(start, min(start + room, count)), own)
 
 

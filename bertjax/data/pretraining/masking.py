@@ -18,7 +18,7 @@ class Masker:
         self._mask_id = tokenizer.special_id("mask")
         self._is_ordinary = packer.is_ordinary
         self._ordinary = np.flatnonzero(self._is_ordinary)
-        self._continues = np.array([each.startswith(CONTINUATION) for each in tokenizer.vocabulary])
+        self._continues = np.array([token.startswith(CONTINUATION) for token in tokenizer.vocabulary])
         # Rounding, or the minimum of one target, adds at most this much to a sequence's share.
         rate = config.mask_rate
         excess = max(0.5, 1 - rate)

@@ -55,10 +55,10 @@ class Planner:
         if self._sentences[sentence + 1] - self._sentences[sentence] <= self.length - self.specials:
             cursor = self._sentences[sentence]
         first_document, room, sequences = document, self.length, []
-        for each in draws:
+        for draw in draws:
             end = self._sentences[self._documents[2 * document + 1]]
             if self.pairs:
-                spans, cursor = self._pair(document, cursor, end, room - self.specials, point, each)
+                spans, cursor = self._pair(document, cursor, end, room - self.specials, point, draw)
             else:
                 spans = Spans(cursor, min(end - cursor, room - self.specials))
                 cursor += spans.a_length

@@ -15,14 +15,14 @@ _DOCSTRING = re.compile(r'^[ \t]*(r?""".*?""")', re.MULTILINE | re.DOTALL)
 def demo_text() -> str:
     """A paragraph a line, with a blank line after each topic of the language reference and each module."""
     documents = [*dict.fromkeys(topics.values()), *_library_docstrings()]
-    blocks = ("\n".join(_prose(each)) for each in documents)
+    blocks = ("\n".join(_prose(document)) for document in documents)
     return "\n\n".join(filter(None, blocks))
 
 
 def _library_docstrings() -> Iterator[str]:
     root = Path(sysconfig.get_path("stdlib"))
-    folders = [each for each in root.iterdir() if each.is_dir() and each.name not in _NOT_LIBRARY]
-    for path in sorted([*root.glob("*.py"), *(each for folder in folders for each in folder.rglob("*.py"))]):
+    folders = [path for path in root.iterdir() if path.is_dir() and path.name not in _NOT_LIBRARY]
+    for path in sorted([*root.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))]):
         if _NOT_LIBRARY.isdisjoint(path.relative_to(root).parts):
             # A pattern is enough, and far quicker than parsing each module.
             yield "\n\n".join(_DOCSTRING.findall(path.read_text("utf-8", "replace")))

@@ -63,7 +63,7 @@ def as_list(given: Sources) -> list[Any]:
     if not isinstance(given, Iterable) or is_name(given) or isinstance(given, Mapping | bytes):
         return [given]
     # Data frames and datasets know their columns.
-    if any(hasattr(given, each) for each in ("features", "columns", "to_pylist")):
+    if any(hasattr(given, attribute) for attribute in ("features", "columns", "to_pylist")):
         return [given]
     rest = iter(given)
     top = list(islice(rest, 100))
@@ -92,8 +92,8 @@ def find_sources(
 
     Folders and globs give none that is under `exclude` or is `unwanted`.
     """
-    excluded, found = [_identity(as_path(each)) for each in exclude], Found()
-    for name in (os.fspath(each) for each in names):
+    excluded, found = [_identity(as_path(pattern)) for pattern in exclude], Found()
+    for name in (os.fspath(name) for name in names):
         if name == "demo:":
             found.sources.append(Source(name, name, _open_demo, len(demo_text()), documents="block"))
         elif name.startswith(tfds.PREFIX):
@@ -131,23 +131,23 @@ def _add_files(found: Found, name: str, encoding: str, excluded: list[str], unwa
     require(
         not (
             (path / "vocab.txt").exists()
-            and any((path / each).exists() for each in ("run.json", "model.safetensors"))
+            and any((path / name).exists() for name in ("run.json", "model.safetensors"))
         ),
         f"{name} is a model, not text. To go on pretraining it, give it as --init.",
     )
-    seen, inside = set(excluded), tuple(each + os.sep for each in excluded)
+    seen, inside = set(excluded), tuple(folder + os.sep for folder in excluded)
     everything = [
-        each
+        entry
         for match in _matches(path, name)
-        for each in _walk(match, seen)
-        if not _identity(each[0]).startswith(inside)
+        for entry in _walk(match, seen)
+        if not _identity(entry[0]).startswith(inside)
     ]
-    corpora = [each for each, prepared in everything if prepared]
-    files = [each for each, prepared in everything if not prepared and not _is_stray(each)]
+    corpora = [file for file, prepared in everything if prepared]
+    files = [file for file, prepared in everything if not prepared and not _is_stray(file)]
     require(files or corpora, f"{name} holds no text files.")
     if left_out := dict.fromkeys(filter(unwanted, files)):
-        files = [each for each in files if each not in left_out]
-        kinds = Counter(suffix_of(each.name) for each in left_out)
+        files = [file for file in files if file not in left_out]
+        kinds = Counter(suffix_of(file.name) for file in left_out)
         shown = ", ".join(f"{count} {kind or 'other'}" for kind, count in kinds.most_common())
         require(files or corpora, f"{name} holds no text files, only {shown}. Save those as text.")
         log.warning(
@@ -157,10 +157,10 @@ def _add_files(found: Found, name: str, encoding: str, excluded: list[str], unwa
         raise UsageError(
             f"{name} holds both text ({files[0]}) and a prepared corpus ({corpora[0]}). Name only one kind."
         )
-    if stray := {each for each, _ in everything}.difference(files, corpora, left_out):
-        shown = ", ".join(sorted({each.name for each in stray})[:3])
+    if stray := {file for file, _ in everything}.difference(files, corpora, left_out):
+        shown = ", ".join(sorted({file.name for file in stray})[:3])
         log.info("Skipped %d files in %s that are not documents, such as %s.", len(stray), name, shown)
-    found.sources += [file_source(each, encoding) for each in files]
+    found.sources += [file_source(file, encoding) for file in files]
     found.corpora += corpora
     found.skipped += len(stray) + len(left_out)
 
@@ -173,9 +173,9 @@ def _matches(path: Path, name: str) -> list[Path]:
     if path.exists():
         return [path]
     if is_local(path):
-        matches = [Path(each) for each in glob.glob(os.fspath(path), recursive=True)]
+        matches = [Path(match) for match in glob.glob(os.fspath(path), recursive=True)]
     else:
-        root = next(each for each in path.parents if not glob.has_magic(os.fspath(each)))
+        root = next(parent for parent in path.parents if not glob.has_magic(os.fspath(parent)))
         matches = list(root.glob(os.fspath(path.relative_to(root))))
     require(matches, f"nothing matches {name}." if glob.has_magic(name) else f"{name} does not exist.")
     return sorted(matches)
@@ -190,6 +190,6 @@ def _walk(path: Path, seen: set[str]) -> Iterator[tuple[Path, bool]]:
         if is_corpus(path) or (path / WORK).exists():
             yield path, True
             return
-        for child in sorted(path.iterdir(), key=lambda each: each.name):
+        for child in sorted(path.iterdir(), key=lambda child: child.name):
             if not (child.name.startswith((".", "__MACOSX")) and child.is_dir()):
                 yield from _walk(child, seen)

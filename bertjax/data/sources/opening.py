@@ -108,4 +108,5 @@ class Source:
 
 
 def no_text(sources: list[Source]) -> UsageError:
-    return UsageError(f"{sources[0].name} holds no text{', nor do the other files' * (len(sources) > 1)}.")
+    others = ", nor do the other files" if len(sources) > 1 else ""
+    return UsageError(f"{sources[0].name} holds no text{others}.")

@@ -26,7 +26,7 @@ _BATCH = 256
 def held_out(given: Any) -> Any:
     """The same names, but a dataset without a split stands for its validation split."""
     if isinstance(given, list | tuple):
-        return [held_out(each) if isinstance(each, str | os.PathLike) else each for each in given]
+        return [held_out(source) if isinstance(source, str | os.PathLike) else source for source in given]
     parts = isinstance(given, str | os.PathLike) and _NAME.fullmatch(os.fspath(given))
     return f"{parts[0]}:{_HELD_OUT}" if parts and not parts["split"] else given
 
@@ -55,11 +55,11 @@ def sources(name: str) -> list[Source]:
     kind = getattr(builder.info.file_format, "value", "tfrecord")
     require(kind in _READERS, f"{dataset} is stored as {kind}, and bertjax reads {', '.join(_READERS)}.")
     found = []
-    for each in files:
-        path, rows = as_path(each.filename), range(each.skip, each.skip + each.take)
+    for shard in files:
+        path, rows = as_path(shard.filename), range(shard.skip, shard.skip + shard.take)
         require(path.exists(), f"{path}, a part of {dataset}, is missing.")
         records = partial(_records, os.fspath(builder.data_dir), kind, path, rows)
-        size, file = path.stat().length * len(rows) // max(each.examples_in_shard, 1), os.fspath(path)
+        size, file = path.stat().length * len(rows) // max(shard.examples_in_shard, 1), os.fspath(path)
         found.append(Source(file, file, partial(path.open, "rb"), size, records=records, rows=rows))
     return found
 
@@ -116,7 +116,9 @@ def _records(folder: str, kind: str, path: Path, rows: range) -> Iterator[Any]:
     from google.protobuf.message import DecodeError
 
     features, count = _features(folder), 0
-    classes = {name: declared(each.names) for name, each in features.items() if getattr(each, "names", None)}
+    classes = {
+        name: declared(feature.names) for name, feature in features.items() if getattr(feature, "names", None)
+    }
     try:
         with _local(path) as file:
             for serialized in islice(_READERS[kind](file), rows.start, rows.stop):
@@ -133,8 +135,8 @@ def _records(folder: str, kind: str, path: Path, rows: range) -> Iterator[Any]:
 def _plain(value: Any) -> Any:
     """Python's own types, for NumPy's and for bytes."""
     if isinstance(value, Mapping):
-        return {name: _plain(each) for name, each in value.items()}
+        return {name: _plain(item) for name, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list):
-        return [_plain(each) for each in value]
+        return [_plain(item) for item in value]
     return value.decode() if isinstance(value, bytes) else value

@@ -28,20 +28,22 @@ def plain_record(record: Mapping[str, Any]) -> Mapping[str, Any]:
 def _agreed(annotations: list[Any]) -> Any:
     """Of a Label Studio task: its classes or its spans, or the error that using them would give."""
     try:
-        done = [each for each in annotations if not each.get("was_cancelled")]
-        labels = [_label(each["result"]) for each in [e for e in done if e.get("ground_truth")] or done]
+        done = [annotation for annotation in annotations if not annotation.get("was_cancelled")]
+        labels = [
+            _label(annotation["result"]) for annotation in [e for e in done if e.get("ground_truth")] or done
+        ]
     except (KeyError, TypeError, AttributeError):
         return UsageError("its annotations are not as Label Studio writes them.")
-    if any(each != labels[0] for each in labels):
+    if any(label != labels[0] for label in labels):
         return UsageError("its annotations disagree. Mark one as the ground truth.")
     return labels[0] if labels else NO_GOLD
 
 
 def _label(results: list[Any]) -> Any:
-    values = [each["value"] for each in results if "value" in each]
-    spans = sorted((each for each in values if "labels" in each), key=lambda each: each["start"])
-    classes = sorted(name for each in values for name in each.get("choices", ()))
-    numbers = [each[name] for each in values for name in ("rating", "number") if name in each]
+    values = [result["value"] for result in results if "value" in result]
+    spans = sorted((value for value in values if "labels" in value), key=lambda span: span["start"])
+    classes = sorted(name for value in values for name in value.get("choices", ()))
+    numbers = [value[name] for value in values for name in ("rating", "number") if name in value]
     if values and not (spans or classes or numbers):
         return UsageError("its annotations are neither spans, choices nor numbers.")
     if spans and (classes or numbers):

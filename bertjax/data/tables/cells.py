@@ -65,11 +65,11 @@ class Declared(str):
 
 
 def declared(names: Iterable[str]) -> list[Declared]:
-    return [Declared(each, number) for number, each in enumerate(names)]
+    return [Declared(name, number) for number, name in enumerate(names)]
 
 
 def with_class_names(value: Any, names: list[Declared]) -> Any:
     """A class's number, or a list of them, by name."""
     if isinstance(value, list):
-        return [with_class_names(each, names) for each in value]
+        return [with_class_names(item, names) for item in value]
     return names[value] if value in range(len(names)) else NO_GOLD if value == -1 else None

@@ -33,22 +33,22 @@ class Columns:
 
     @cached_property
     def keys(self) -> list[str]:
-        return [key(each) for each in self.names]
+        return [key(name) for name in self.names]
 
     def has(self, *names: str | None) -> bool:
-        found = all(each and key(each) in self.keys for each in names)
+        found = all(name and key(name) in self.keys for name in names)
         if found:
             self.noticed.update(map(key, names))
         return found
 
     def was_seen(self, *names: str) -> bool:
-        return all(key(each) in self.seen for each in names)
+        return all(key(name) in self.seen for name in names)
 
     def remembered(self, *names: str, flag: str) -> bool:
         """Has it these columns, which were named in training? Only bertjax's own names may stand in."""
         if self.has(*names) or set(self.keys) <= _OWN:
             return self.has(*names)
-        missing = next(each for each in names if not self.has(each))
+        missing = next(name for name in names if not self.has(name))
         raise self.error(f"no column {missing}, which the model was trained on", f" Name one with {flag}.")
 
     def named(self, name: str) -> str:
@@ -61,8 +61,8 @@ class Columns:
         """The column that the user named, now or in training, or else the obvious one, if there is one."""
         if given or (remembered and self.remembered(remembered, flag=flag)):
             return self.named(given or str(remembered))
-        present = [[each for each in tier.split() if self.has(each)] for tier in tiers]
-        trained = next((each for tier in tiers for each in tier.split() if self.was_seen(each)), None)
+        present = [[name for name in tier.split() if self.has(name)] for tier in tiers]
+        trained = next((name for tier in tiers for name in tier.split() if self.was_seen(name)), None)
         if trained and self.has(trained):
             return self.named(trained)
         found = next(filter(None, present), [])
@@ -76,10 +76,10 @@ class Columns:
     ) -> str:
         found = self.find(given, *tiers, flag=flag, remembered=remembered)
         if found is None:
-            headless = " If that is no header, give one with --header." * (flag == "--text-column")
+            headless = " If that is no header, give one with --header." if flag == "--text-column" else ""
             raise self.error(f"no obvious column for {what}", f" Name it with {flag}.{headless}")
         return found
 
     def error(self, lack: str, advice: str = "") -> UsageError:
-        shown = ", ".join(repr(str(each)[:40]) for each in self.names[:40])
+        shown = ", ".join(repr(str(name)[:40]) for name in self.names[:40])
         return UsageError(f"{self.table} has {lack}. Its columns are {shown or 'none'}.{advice}")

@@ -74,22 +74,22 @@ def _form_of(tags: list[str]) -> re.Pattern[str]:
     """Tags are all of one form, so that a line that lacks its tag is not read as one with a new type."""
     if tags and _numbers(tags):
         return re.compile(r"\d+")
-    prefixed = any(len(each) > 1 and TAG.fullmatch(each) for each in tags)
+    prefixed = any(len(tag) > 1 and TAG.fullmatch(tag) for tag in tags)
     return BARE_TAG if "O" in tags and not prefixed else TAG
 
 
 def _places(file: str, names: Sequence[str], sample: list[list[str]], named: str | None) -> _Places:
     """By their names. Otherwise the word comes after any ids, and the tags are where they show, or last."""
-    keys = [key(each) for each in names]
+    keys = [key(name) for name in names]
     width = statistics.mode(map(len, sample)) if sample else 0
     columns = list(zip(*(cells for cells in sample if len(cells) == width), strict=True))
     # The word and its tag follow any ids. Words are numbered 1, 2, 3, and sentences 1, 1, 1, 2.
     ids = list(takewhile(lambda cells: len(cells) > 1 and (_repeats(cells) or _numbers(cells)), columns[:-2]))
     by_sentence = (ids and _repeats(ids[0])) or "".join(keys[:1]).startswith("sentence")
-    word = next((n for n, each in enumerate(keys) if each in _WORDS), len(ids))
+    word = next((n for n, key in enumerate(keys) if key in _WORDS), len(ids))
     require(not named or key(named) in keys, f"{file} has no column {named}. Name its columns with --header.")
     tiers = [key(named)] if named else _TAGS
-    tag = next((n for tier in tiers for n, each in enumerate(keys) if each in tier.split()), None)
+    tag = next((n for tier in tiers for n, key in enumerate(keys) if key in tier.split()), None)
     return _Places(word, _tag_column(file, columns, word) if tag is None else tag, 0 if by_sentence else None)
 
 
@@ -124,5 +124,5 @@ def _cells(line: str, spreadsheet: bool) -> list[str]:
     if spreadsheet and "\t" not in line:
         cells = next(csv.reader([line], delimiter=";" if line.rfind(";") > line.rfind(",") else ","), [])
     else:
-        cells = line.rstrip("\t").split("\t") if "\t" in line else [each for each in line.split(" ") if each]
-    return [each.strip(" ") for each in cells]
+        cells = line.rstrip("\t").split("\t") if "\t" in line else [cell for cell in line.split(" ") if cell]
+    return [cell.strip(" ") for cell in cells]

@@ -36,7 +36,7 @@ def read_delimited(
     top = _top(source)
     require(any(map(str.strip, top)), f"{source.name} is empty.")
     separator, start, names = _find_header(source, top, suffices, header, usual_header)
-    if any(each.strip(_SEPARATORS + " \r\n") for each in top[: max(start - 1, 0)]):
+    if any(line.strip(_SEPARATORS + " \r\n") for line in top[: max(start - 1, 0)]):
         log.info("Skipped what stands above the header, on line %d of %s.", start, source.name)
     # Under one name, a separator is part of the text.
     separator = separator if len(names) > 1 else _NO_SEPARATOR
@@ -96,16 +96,16 @@ def _recognised(
 
 def _rows_agree(top: list[str], header: _Header) -> bool:
     below = csv.reader(top[header.number :], delimiter=header.separator)
-    widths = [len(each) == len(header.cells) for each in below if _filled(each)]
+    widths = [len(row) == len(header.cells) for row in below if _filled(row)]
     return 2 * sum(widths) > len(widths)
 
 
 def _is_header(source: Source, top: list[str], header: _Header, lines_presumed: bool) -> bool:
     """Or is it a text such as "sorry, comment", in a file of one column? Three signs speak for that."""
-    like_prose = any(each.startswith(" ") for each in header.cells[1:]) and not any(
-        key(each) == "text" for each in header.cells
+    like_prose = any(cell.startswith(" ") for cell in header.cells[1:]) and not any(
+        key(cell) == "text" for cell in header.cells
     )
-    lines_above = sum(bool(each.strip(_SEPARATORS + " \r\n")) for each in top[: header.number - 1])
+    lines_above = sum(bool(line.strip(_SEPARATORS + " \r\n")) for line in top[: header.number - 1])
     signs = lines_presumed + like_prose + (lines_above > 1)
     require(
         signs != 2,
@@ -137,7 +137,7 @@ def _find_header(
         widths = Counter(len(cells) for _, cells in readings[separator] if len(cells) > 1)
         return [row for row in readings[separator] if widths and len(row[1]) == widths.most_common(1)[0][0]]
 
-    separator = max(_SEPARATORS, key=lambda each: len(agreeing(each)))
+    separator = max(_SEPARATORS, key=lambda reading: len(agreeing(reading)))
     rows = (
         agreeing(separator)
         if 2 * len(agreeing(separator)) > len(readings[separator])
@@ -147,7 +147,7 @@ def _find_header(
     number, cells = next((row for row in rows if _filled(row[1]) > 1), rows[0])
     if header:
         return separator, 0, list(header)
-    if len(cells) == len(usual_header) and any(each.strip().isdigit() for each in cells):
+    if len(cells) == len(usual_header) and any(cell.strip().isdigit() for cell in cells):
         return separator, number - 1, list(usual_header)
     return separator, number, cells
 
@@ -168,11 +168,11 @@ def _heads_the_table(
 
 
 def _any_suffices(cells: list[str], suffices: Callable[[list[str]], bool]) -> bool:
-    return any(suffices([each]) for each in cells)
+    return any(suffices([cell]) for cell in cells)
 
 
 def _filled(cells: list[str]) -> int:
-    return sum(bool(each.strip()) for each in cells)
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _quotes_are_text(source: Source, separator: str, start: int, width: int) -> bool:
@@ -182,7 +182,7 @@ def _quotes_are_text(source: Source, separator: str, start: int, width: int) -> 
     stray, uneven = False, 0
     for _, cells in _rows(source, separator, start, quoted=False):
         uneven += len(cells) != width and _filled(cells) > 0
-        stray = stray or any('"' in each and not _WELL_QUOTED.fullmatch(each) for each in cells)
+        stray = stray or any('"' in cell and not _WELL_QUOTED.fullmatch(cell) for cell in cells)
     if not stray or (width > 1 and not uneven):
         return stray
     try:  # The quotes may enclose line breaks or tabs.
@@ -229,7 +229,7 @@ def _checked(
     rows: Iterator[Row], names: list[str], keep_empty: bool
 ) -> Iterator[tuple[int, list[str] | UsageError]]:
     """Without blank lines, or the headers that joining files leaves behind."""
-    width, keys = len(names), [key(each) for each in names]
+    width, keys = len(names), [key(name) for name in names]
     padded = None
     for number, cells in rows:
         if isinstance(cells, UsageError):
@@ -240,7 +240,7 @@ def _checked(
             if (width, len(cells)) == (1, 1) or (keep_empty and len(cells) > 1):
                 yield number, [""] * width
             continue
-        if width > 1 and cells[-1].strip() == names[-1].strip() and [key(each) for each in cells] == keys:
+        if width > 1 and cells[-1].strip() == names[-1].strip() and [key(cell) for cell in cells] == keys:
             continue
         padded = len(cells) > width and not cells[-1].strip() if padded is None else padded
         if len(cells) > width and "".join(cells[width - (not padded) :]).strip():

@@ -64,15 +64,15 @@ def _first_lines(source: Source) -> tuple[str, str]:
 
 def _under(columns: Any, rows: list[Any], name: str) -> list[Any]:
     """With pandas' orient="split", rows are lists and their columns are named beside them."""
-    if not (isinstance(columns, list) and all(isinstance(each, list) for each in rows)):
+    if not (isinstance(columns, list) and all(isinstance(row, list) for row in rows)):
         return rows
-    require(all(len(each) == len(columns) for each in rows), f"{name} has rows that do not fit its columns.")
-    return [dict(zip(map(str, columns), each, strict=True)) for each in rows]
+    require(all(len(row) == len(columns) for row in rows), f"{name} has rows that do not fit its columns.")
+    return [dict(zip(map(str, columns), row, strict=True)) for row in rows]
 
 
 def _lists_of_records(document: Mapping[Any, Any], depth: int = 3) -> dict[str, list[Any]]:
     """Those that it wraps, by name. What a record itself holds, such as its entities, is not wrapped."""
-    lists = {str(name): each for name, each in document.items() if isinstance(each, list)}
+    lists = {str(name): value for name, value in document.items() if isinstance(value, list)}
     if named := [name for name in lists if key(name) in _WRAPPERS]:
         return {named[0]: lists[named[0]]}
     if _PARTS_OF_A_RECORD & set(map(key, document)):
@@ -82,8 +82,8 @@ def _lists_of_records(document: Mapping[Any, Any], depth: int = 3) -> dict[str, 
         for name, items in lists.items()
         if key(name) in _REPLIES or (items and isinstance(items[0], Mapping))
     }
-    for each in document.values() if depth and not found else ():
-        found |= _lists_of_records(each, depth - 1) if isinstance(each, Mapping) else {}
+    for value in document.values() if depth and not found else ():
+        found |= _lists_of_records(value, depth - 1) if isinstance(value, Mapping) else {}
     return found
 
 
@@ -97,11 +97,11 @@ def records_in(name: str, document: Any) -> Placed:
 def _unwrapped(name: str, document: Mapping[Any, Any]) -> Any:
     values, tokens = list(document.values()), document.get("tokens")
     require(
-        not any(hasattr(each, "features") for each in values),
+        not any(hasattr(value, "features") for value in values),
         f"{name} has the splits {', '.join(map(str, document))}. Give one of them.",
     )
-    if values and all(isinstance(each, Mapping) for each in values):
-        if all(str(each).isdigit() for each in document) or "text" in values[0]:  # pandas' orient="index".
+    if values and all(isinstance(value, Mapping) for value in values):
+        if all(str(name).isdigit() for name in document) or "text" in values[0]:  # pandas' orient="index".
             return values
         if not _lists_of_records(document):  # As pandas writes by default.
             require(
@@ -109,13 +109,13 @@ def _unwrapped(name: str, document: Mapping[Any, Any]) -> Any:
             )
             return [{column: cells.get(row) for column, cells in document.items()} for row in values[0]]
     wrapped = _lists_of_records(document)
-    one_sentence = isinstance(tokens, list) and any(isinstance(each, str) for each in tokens)
-    columns = values and all(isinstance(each, list) for each in values) and not one_sentence
+    one_sentence = isinstance(tokens, list) and any(isinstance(token, str) for token in tokens)
+    columns = values and all(isinstance(value, list) for value in values) and not one_sentence
     require(
         len(wrapped) < 2, f"{name} has records under {', '.join(wrapped):.200}. Save each in its own file."
     )
     for wrapper, records in wrapped.items():
-        if key(wrapper) in _WRAPPERS or not columns or any(len(each) != len(records) for each in values):
+        if key(wrapper) in _WRAPPERS or not columns or any(len(column) != len(records) for column in values):
             return _under(document.get("columns"), records, name)
         if len(values) == 1:
             return records
@@ -140,4 +140,6 @@ def _records_among(name: str, items: Iterator[Any]) -> Placed:
         raise UsageError(
             f"{name} is not in SQuAD's layout: each paragraph needs a context and qas."
         ) from None
-    return ((f"question {each.get('id', number)}", each) for number, each in enumerate(questions, 1))
+    return (
+        (f"question {question.get('id', number)}", question) for number, question in enumerate(questions, 1)
+    )

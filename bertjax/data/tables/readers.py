@@ -57,7 +57,7 @@ def read_tables(data: Any, settings: TextSettings, expected: Expected) -> Iterat
     """`data` is a file, folder or glob, a list of those, or records in Python."""
     # Among labelled data a string can only be a file's name.
     kinds = (str, os.PathLike) if expected.labelled else os.PathLike
-    several = isinstance(data, list | tuple) and data and all(isinstance(each, kinds) for each in data)
+    several = isinstance(data, list | tuple) and data and all(isinstance(item, kinds) for item in data)
     if several or is_name(data):
         names = data if several else [data]
         found = find_sources(names, settings.encoding)
@@ -86,7 +86,7 @@ def _require_one_split(names: Sequence[Any], sources: list[Source]) -> None:
 
     Training and dev files that are named one by one may be joined.
     """
-    splits, folder = {}, os.path.commonpath([os.path.abspath(each.name) for each in sources])
+    splits, folder = {}, os.path.commonpath([os.path.abspath(source.name) for source in sources])
     for source in sources:
         if words := _SPLIT.findall(os.path.relpath(source.name, folder).lower()):
             splits[words[-1][:3].replace("val", "dev").replace("eva", "dev")] = source.name
@@ -161,7 +161,7 @@ def read_table(source: Source, suffix: str, settings: TextSettings, expected: Ex
         )
     stated = spreadsheet or settings.header or settings.text_column
     if expected.plain == "lines" and not stated and not is_table(source, suffices):
-        return _table(source.name, numbered((each.rstrip("\r\n") for each in source.lines()), "line"))
+        return _table(source.name, numbered((line.rstrip("\r\n") for line in source.lines()), "line"))
     names, rows = read_delimited(source, suffices, settings.header, expected.usual_header, expected.in_step)
     columns = Columns(source.name, names)
 
@@ -215,10 +215,10 @@ def _table(
 
     mappings = ((place, cells(item)) for place, item in items)
     top = list(islice(mappings, 100))
-    sound = [each for _, each in top if isinstance(each, Mapping)]
+    sound = [record for _, record in top if isinstance(record, Mapping)]
     names = list(sound[0]) if sound else []
     known = set(map(key, names))
-    names += {key(name): name for each in sound[1:] for name in each if key(name) not in known}.values()
+    names += {key(name): name for record in sound[1:] for name in record if key(name) not in known}.values()
     paired = "textpair" in map(key, names)
 
     def record(place: str, given: Mapping[str, Any] | UsageError) -> tuple[str, Record | UsageError]:

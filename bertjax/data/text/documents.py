@@ -34,7 +34,7 @@ _SAMPLE_LINES = 5000
 _TOP_LINES = 40
 
 READINGS = {
-    **{name: each.description for name, each in MARKUPS.items()},
+    **{name: markup.description for name, markup in MARKUPS.items()},
     **{unit: f"a document per {unit}" for unit in ("record", "file", "line")},
     "block": "a document per block of lines",
     "corpus": "a prepared corpus",
@@ -87,7 +87,7 @@ def _text_parser(field: str | None, columns: Columns) -> Callable[[str, Record],
         cell: Any = record[column]
         cell = cell.tolist() if hasattr(cell, "tolist") else cell
         lines = cell if isinstance(cell, list | tuple) else [cell]
-        return "\n".join([as_text(each, limit=None) for each in lines])
+        return "\n".join([as_text(line, limit=None) for line in lines])
 
     return text
 
@@ -114,7 +114,7 @@ def _records(texts: Iterator[str], kind: str, unit: str | None, tally: Tally) ->
     top = list(islice(texts, 8))
     texts = chain(top, texts)
     # WikiText is published with a line in each record.
-    by_line = _markup_of([each[:PASSAGE_CHARACTERS].strip() for each in top]) if kind == "auto" else kind
+    by_line = _markup_of([line[:PASSAGE_CHARACTERS].strip() for line in top]) if kind == "auto" else kind
     if unit or by_line == "wikitext":
         yield from _text(chain.from_iterable(map(lines_of, texts)), kind, unit, tally)
         return
@@ -126,7 +126,7 @@ def _records(texts: Iterator[str], kind: str, unit: str | None, tally: Tally) ->
             yield from _text(lines_of(text, spaces=kind == "markdown"), kind, "file", within)
         yield None
     tally.readings.update(
-        ["record", *(each for each in within.readings if each in MARKUPS and kind == "auto")]
+        ["record", *(reading for reading in within.readings if reading in MARKUPS and kind == "auto")]
     )
 
 
@@ -170,7 +170,7 @@ class _Length:
 
 def _markup_of(sample: list[str]) -> str:
     top = list(islice(filter(None, sample), _TOP_LINES))
-    return next((name for name, each in MARKUPS.items() if top and each.shows_in(top)), "text")
+    return next((name for name, markup in MARKUPS.items() if top and markup.shows_in(top)), "text")
 
 
 def _take_sample(lines: Iterator[str]) -> list[str]:

@@ -125,16 +125,16 @@ def _markdown(lines: Iterator[str]) -> Passages:
     parser = MarkdownIt(options_update={"maxNesting": _DEEPEST}).enable(["table", "strikethrough"])
     for number, text in enumerate(_stretches(lines)):
         blocks = parser.parse(text if number else _FRONT_MATTER.sub("", text))
-        if any(each.level >= _DEEPEST - 1 for each in blocks):  # The parser has skipped whatever is deeper.
+        if any(block.level >= _DEEPEST - 1 for block in blocks):  # The parser has skipped whatever is deeper.
             yield from filter(None, lines_of(text))
             continue
         for block in blocks:
             if block.type == "inline":
                 shown = "".join(
-                    each.content
-                    if each.type in ("text", "code_inline")
-                    else _space_for(each.type, each.content)
-                    for each in block.children or ()
+                    child.content
+                    if child.type in ("text", "code_inline")
+                    else _space_for(child.type, child.content)
+                    for child in block.children or ()
                 )
                 yield from filter(None, lines_of(unwrapped(shown)))
             else:
@@ -144,7 +144,7 @@ def _markdown(lines: Iterator[str]) -> Passages:
 
 
 def _space_for(kind: str, content: str) -> str:
-    return "\n" * (kind.endswith("break") or content.lower().startswith("<br"))
+    return "\n" if kind.endswith("break") or content.lower().startswith("<br") else ""
 
 
 def _stretches(lines: Iterable[str]) -> Iterator[str]:
@@ -153,8 +153,8 @@ def _stretches(lines: Iterable[str]) -> Iterator[str]:
     size, fenced, open_image = 0, False, ""
     for line in lines:
         whole, text = type(line) is not Unfinished, _EMBEDDED.sub("", open_image + line)
-        held.append(text.removeprefix(open_image) + "\n" * whole)
-        open_image = ";base64," * (not whole and text.endswith(";base64,"))
+        held.append(text.removeprefix(open_image) + ("\n" if whole else ""))
+        open_image = ";base64," if not whole and text.endswith(";base64,") else ""
         size += len(held[-1])
         fenced ^= line.lstrip().startswith(("```", "~~~"))
         if size > (8 if line.strip() or fenced else 1) * PASSAGE_CHARACTERS:
@@ -177,7 +177,7 @@ MARKUPS = {
     "wikitext": Markup(
         "WikiText, a document per article",
         _wikitext,
-        lambda top: _WIKITEXT_HEADING.fullmatch(top[0]) and any(each.endswith(" .") for each in top),
+        lambda top: _WIKITEXT_HEADING.fullmatch(top[0]) and any(line.endswith(" .") for line in top),
     ),
     "wiki40b": Markup("Wiki-40B, a document per article", _wiki40b, lambda top: top[0] == "_START_ARTICLE_"),
     "aozora": Markup(

@@ -30,7 +30,7 @@ def splash(
 
     *inputs, ids = _lengthened((query, key, value, sequence_ids), 128)
     length = ids.shape[1]
-    block = next(each for each in (512, 384, 256, 128) if length % each == 0)
+    block = next(size for size in (512, 384, 256, 128) if length % size == 0)
     mask = (pallas.CausalMask if causal else pallas.FullMask)((length, length))
     kernel = pallas.make_splash_mha_single_device(
         pallas.MultiHeadMask([mask] * query.shape[2]),
@@ -39,7 +39,7 @@ def splash(
         ),
         interpret=interpret,
     )
-    output = jax.vmap(kernel)(*(each.swapaxes(1, 2) for each in inputs), pallas.SegmentIds(ids, ids))
+    output = jax.vmap(kernel)(*(array.swapaxes(1, 2) for array in inputs), pallas.SegmentIds(ids, ids))
     return output.swapaxes(1, 2)[:, : query.shape[1]]
 
 

@@ -91,7 +91,7 @@ def load(model: PathLike, folder: Path) -> tuple[Network, Tokenizer, TaskConfig 
 
     task, outputs = _task(model, family, settings, tensors)
     heads = (
-        [TASK_CLASSES[task.kind][1]] if task else [each for each in ("mlm", "nsp") if holds(f"heads.{each}")]
+        [TASK_CLASSES[task.kind][1]] if task else [head for head in ("mlm", "nsp") if holds(f"heads.{head}")]
     )
     require(
         settings.get("tie_word_embeddings", True) or "mlm" not in heads,
@@ -108,7 +108,7 @@ def load(model: PathLike, folder: Path) -> tuple[Network, Tokenizer, TaskConfig 
             weights[name].shape == like.shape, f"{model}: {theirs} does not have the shape in config.json."
         )
     unused = sorted(tensors.keys() - set(family.buffers))
-    of_encoder = [each for each in unused if each.startswith(("encoder.", "embeddings."))]
+    of_encoder = [name for name in unused if name.startswith(("encoder.", "embeddings."))]
     require(not of_encoder, f"{model} has weights that its config.json does not describe: {of_encoder[:1]}.")
     if unused:
         log.info("Not used from %s: %s.", model, ", ".join(unused))

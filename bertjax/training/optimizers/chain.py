@@ -28,7 +28,7 @@ def learning_rate(config: OptimizerConfig) -> optax.Schedule:
 
 def decayed(weights: Any) -> Any:
     # By shape, which no renaming can break: biases and LayerNorm are the only vectors.
-    return jax.tree.map(lambda each: each.ndim > 1, weights)
+    return jax.tree.map(lambda weight: weight.ndim > 1, weights)
 
 
 def clip_by_global_norm(limit: float) -> optax.GradientTransformation:

@@ -43,12 +43,12 @@ def scale_by_muon(dtype: DTypeLike, share_out: ShareOut) -> optax.GradientTransf
     def update(momenta: Any, _: Any) -> Any:
         matrices, structure = jax.tree.flatten(momenta)
         by_shape = defaultdict(list)
-        for number, each in enumerate(matrices):
-            by_shape[each.shape].append(number)
+        for number, matrix in enumerate(matrices):
+            by_shape[matrix.shape].append(number)
         for numbers in by_shape.values():
             stack = share_out(partial(orthogonalised, dtype=dtype), jnp.stack([matrices[n] for n in numbers]))
-            for number, each in zip(numbers, stack, strict=True):
-                matrices[number] = each
+            for number, matrix in zip(numbers, stack, strict=True):
+                matrices[number] = matrix
         return jax.tree.unflatten(structure, matrices)
 
     return optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.stateless(update))

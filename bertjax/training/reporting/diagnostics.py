@@ -55,11 +55,11 @@ class Diagnostics:
 
     def __init__(self, program: Program) -> None:
         network = nnx.clone(program.network)
-        modules: list[Any] = [each for _, each in nnx.iter_modules(network)]
-        for each in modules:
-            if hasattr(each, "activation") and hasattr(each, "units"):
-                each.activation = nnx.data(_Probe(each.activation, each.units))
-        self._zeros = {name: each for name, each in weights_of(network).items() if name.endswith(_TALLY)}
+        modules: list[Any] = [module for _, module in nnx.iter_modules(network)]
+        for module in modules:
+            if hasattr(module, "activation") and hasattr(module, "units"):
+                module.activation = nnx.data(_Probe(module.activation, module.units))
+        self._zeros = {name: tally for name, tally in weights_of(network).items() if name.endswith(_TALLY)}
         probed = replace(program, network=network, dropout=False)
 
         def tallies(weights: Weights, batch: Batch) -> Weights:
@@ -72,10 +72,12 @@ class Diagnostics:
         tallies = []
         for batch in batches:
             tallies.append(jax.device_get(self._tallies(weights, batch)))
-            if not any(0 < sum(each[name][-2] for each in tallies) < _ENOUGH_TOKENS for name in self._zeros):
+            if not any(
+                0 < sum(tally[name][-2] for tally in tallies) < _ENOUGH_TOKENS for name in self._zeros
+            ):
                 break
-        means = {name: np.mean([each[name] for each in tallies], 0, float) for name in self._zeros}
-        return {name.removesuffix(_TALLY): _summary(each) for name, each in means.items() if each.any()}
+        means = {name: np.mean([tally[name] for tally in tallies], 0, float) for name in self._zeros}
+        return {name.removesuffix(_TALLY): _summary(mean) for name, mean in means.items() if mean.any()}
 
 
 def _summary(tally: np.ndarray) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class LivePlot:
 
         figure, picture = Figure((6, 3), layout="constrained"), io.BytesIO()
         axes = figure.subplots()
-        axes.plot(*zip(*((each["step"], each["train_loss"]) for each in records), strict=True))
+        axes.plot(*zip(*((record["step"], record["train_loss"]) for record in records), strict=True))
         axes.set(xlabel="step", ylabel="training loss", xlim=(0, steps))
         axes.set_title(caption, fontsize=10)
         figure.savefig(picture, format="png")

@@ -32,10 +32,10 @@ class Meter:
         """Waits for the device. Returns the means over the steps, and the seconds that each took."""
         scalars, self._scalars = jax.device_get(self._scalars), []
         seconds = time.perf_counter() - self._started
-        tokens = sum(int(each.pop("tokens")) for each in scalars)
-        for number, each in enumerate(scalars, step + 1 - len(scalars)):
-            require_finite(number, each)
-        means = {f"train_{name}": float(np.mean([each[name] for each in scalars])) for name in scalars[0]}
+        tokens = sum(int(scalar.pop("tokens")) for scalar in scalars)
+        for number, scalar in enumerate(scalars, step + 1 - len(scalars)):
+            require_finite(number, scalar)
+        means = {f"train_{name}": float(np.mean([scalar[name] for scalar in scalars])) for name in scalars[0]}
         if (loss := means["train_loss"]) > self._loss_limit:
             raise Diverged(step, f"its loss of {loss:.3g} is far worse than guessing")
         self._tokens += tokens

@@ -53,7 +53,7 @@ class MetricsLog:
         self._folder, self._bucket = folder, bucket
         self._uploaded: dict[Path, int] = {}
         self._next_upload = 0.0
-        replace_text(folder / FILE, "".join(json.dumps(each) + "\n" for each in kept))
+        replace_text(folder / FILE, "".join(json.dumps(record) + "\n" for record in kept))
         self._lines = (folder / FILE).open("a")
         # Not a SummaryWriter: those import PyTorch or TensorFlow wherever one is installed.
         self.board.mkdir(exist_ok=True)
@@ -91,7 +91,7 @@ class MetricsLog:
 def metrics_log(run: Path, step: int) -> Iterator[MetricsLog]:
     """Drops the records after `step`, since those steps are taken again. Only the first host's is kept."""
     first = hosts.is_first()
-    kept = [each for each in read_records(run) if each["step"] <= step] if first else []
+    kept = [record for record in read_records(run) if record["step"] <= step] if first else []
     with tempfile.TemporaryDirectory() as scratch:
         folder = run if first and is_local(run) else Path(scratch)
         with closing(MetricsLog(folder, kept, step, run if first and not is_local(run) else None)) as metrics:

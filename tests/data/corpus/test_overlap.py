@@ -23,14 +23,14 @@ def prepared(tmp_path, train, valid=None, **settings):
 @pytest.mark.parametrize("held", [slice(30, 40), slice(0, 10), slice(3, None, 7)])
 def test_lines_that_are_held_out_are_not_trained_on_and_all_others_are(tmp_path, messages, held):
     lines = sentences(40, 4, 25)
-    corpus = prepared(tmp_path, lines, [each.upper() for each in lines[held]])
-    assert " ".join(texts(corpus)) == " ".join(each for each in lines if each not in lines[held])
+    corpus = prepared(tmp_path, lines, [line.upper() for line in lines[held]])
+    assert " ".join(texts(corpus)) == " ".join(line for line in lines if line not in lines[held])
     assert corpus.summary["copied_tokens"] == corpus.summary["valid_tokens"]
     assert corpus.summary["documents"] == 1 and "tokens that repeat held-out text" in messages()
 
 
 def test_a_commonplace_is_trained_on_though_the_held_out_text_has_it_too(tmp_path):
-    train = [line for each in sentences(5, 9, 9) for line in (each, "Bada.")]
+    train = [line for sentence in sentences(5, 9, 9) for line in (sentence, "Bada.")]
     assert prepared(tmp_path, train, ["Bada.", *sentences(3, 9, 9, 1)]).summary["copied_tokens"] == 0
 
 
@@ -46,7 +46,7 @@ def test_chapters_beside_their_book_are_not_held_out_while_the_book_is_trained_o
     chapters = [" ".join(sentences(4, 16, 20, seed)) for seed in range(60)]
     corpus = bj.prepare([*chapters, "\n".join(chapters)], out=tmp_path)
     held, trained = texts(corpus, corpus.valid), " ".join(texts(corpus))
-    assert held and [each for each in chapters if each not in trained] == held
+    assert held and [chapter for chapter in chapters if chapter not in trained] == held
 
 
 def test_what_was_left_out_stays_out_when_corpora_are_joined(tmp_path):

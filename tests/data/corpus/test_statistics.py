@@ -7,7 +7,7 @@ from tests.helpers import numbered_split
 
 
 def every_other_document(lengths):
-    whole, _ = numbered_split([[each] for each in lengths])
+    whole, _ = numbered_split([[length] for length in lengths])
     split = Split(whole.tokens, whole.sentences, whole.documents[::2])
     return split, np.concatenate([split.document(n) for n in range(len(split.documents))])
 

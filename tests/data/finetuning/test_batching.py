@@ -33,7 +33,7 @@ def assert_laid_out(units, placement):
     for row, numbers in enumerate(placement.rows):
         for place, number in enumerate(numbers, 1):
             columns, size = np.flatnonzero(inputs.sequence_ids[row] == place), len(units[number].token_ids)
-            found = [each[row, columns].tolist() for each in inputs[:3]]
+            found = [array[row, columns].tolist() for array in inputs[:3]]
             assert found == [[number + 1] * size, [0, 0] + [1] * (size - 2), list(range(size))]
             assert collect(units, placement, targets.positions)[number] == [columns[-1]]
 
@@ -46,11 +46,11 @@ def test_an_epoch_holds_each_unit_once_in_batches_no_larger_than_asked(lengths, 
     assert epochs.per_epoch == -(-len(units) // batch_size)
     for first in 0, epochs.per_epoch:
         placements = [epochs.placement(first + step) for step in range(epochs.per_epoch)]
-        batches = [[n for row in each.rows for n in row] for each in placements]
-        assert sorted(n for each in batches for n in each) == list(range(len(units)))
-        assert all(0 < len(each) <= batch_size for each in batches)
-        for each in placements:
-            assert_laid_out(units, each)
+        batches = [[n for row in placement.rows for n in row] for placement in placements]
+        assert sorted(n for batch in batches for n in batch) == list(range(len(units)))
+        assert all(0 < len(batch) <= batch_size for batch in batches)
+        for placement in placements:
+            assert_laid_out(units, placement)
 
 
 @quick
@@ -58,9 +58,11 @@ def test_an_epoch_holds_each_unit_once_in_batches_no_larger_than_asked(lengths, 
 def test_batches_to_predict_on_hold_each_unit_once(lengths, rows, every_token):
     units = units_of(lengths)
     placements = list(fill_batches(units, 256, rows, every_token))
-    assert sorted(n for each in placements for row in each.rows for n in row) == list(range(len(units)))
-    for each in placements:
-        assert_laid_out(units, each)
+    assert sorted(n for placement in placements for row in placement.rows for n in row) == list(
+        range(len(units))
+    )
+    for placement in placements:
+        assert_laid_out(units, placement)
 
 
 def test_steps_are_nearly_full_and_mixed_anew_each_epoch_whatever_the_order_of_the_file():
@@ -72,7 +74,7 @@ def test_steps_are_nearly_full_and_mixed_anew_each_epoch_whatever_the_order_of_t
         for start in (0, 200)
     )
     assert max(len(a & b) for a in first for b in second) < 8
-    assert abs(np.corrcoef(range(200), [np.median(list(each)) for each in first])[0, 1]) < 0.2
+    assert abs(np.corrcoef(range(200), [np.median(list(batch)) for batch in first])[0, 1]) < 0.2
 
 
 @pytest.mark.parametrize("batch_size", [8, 32, 256, 512])
@@ -85,7 +87,7 @@ def test_full_length_examples_take_no_more_room_than_they_fill(batch_size):
 @given(st.integers(0, 200), st.integers(1, 40), st.none() | st.integers(1, 60))
 def test_each_token_belongs_to_one_window(count, room, stride):
     found = list(windows(count, room, stride))
-    assert [token for each in found for token in each.own] == list(range(count))
+    assert [token for window in found for token in window.own] == list(range(count))
     assert all(len(tokens) <= room and set(own) <= set(tokens) for tokens, own in found)
 
 
@@ -94,11 +96,13 @@ def test_a_held_out_tenth_shares_no_text_with_training_and_takes_no_last_example
     examples += [Example("", (f"rare {n}",), n) for n in range(100)]
 
     def split(examples):
-        return hold_out(examples, [each.texts[0] for each in examples], lambda each: [each.label], None)
+        return hold_out(
+            examples, [example.texts[0] for example in examples], lambda example: [example.label], None
+        )
 
     training, held = split(examples)
-    assert (len(training), len(held)) == (360, 40) and {each.label for each in held} == {"common"}
-    assert not {each.texts for each in training} & {each.texts for each in held}
+    assert (len(training), len(held)) == (360, 40) and {example.label for example in held} == {"common"}
+    assert not {example.texts for example in training} & {example.texts for example in held}
     assert set(split(examples[::-1])[1]) == set(held)
     with pytest.raises(bj.UsageError, match="too few"):
         split(examples[-3:])
@@ -121,5 +125,7 @@ def test_labels_have_a_fixed_order_with_the_positive_last(ordered):
 def test_a_rare_label_is_on_both_sides_of_the_split(seed):
     rng = random.Random(seed)
     examples = [Example("", (toy_sentence(rng, 6, 6),), n < 3) for n in range(60)]
-    parts = hold_out(examples, [each.texts[0] for each in examples], lambda e: [e.label], toy_tokenizer())
-    assert [{each.label for each in part} for part in parts] == [{False, True}] * 2
+    parts = hold_out(
+        examples, [example.texts[0] for example in examples], lambda e: [e.label], toy_tokenizer()
+    )
+    assert [{example.label for example in part} for part in parts] == [{False, True}] * 2

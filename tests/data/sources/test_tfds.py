@@ -13,7 +13,7 @@ from tensorflow_datasets.text.glue import Glue
 import bertjax as bj
 from tests.helpers import WORDS, command, finish, lively_bert, read_examples, texts
 
-ARTICLES = [f"_START_ARTICLE_\nTitle\n_START_PARAGRAPH_\nÉ {each}._NEWLINE_It ends." for each in WORDS]
+ARTICLES = [f"_START_ARTICLE_\nTitle\n_START_PARAGRAPH_\nÉ {word}._NEWLINE_It ends." for word in WORDS]
 FORMATS = "tfrecord", "array_record", "parquet"
 
 
@@ -38,8 +38,8 @@ def build(tmp_path, monkeypatch):
     def write_tfrecord(path, examples):
         """TFDS needs TensorFlow to write one."""
         with open(path, "wb") as file:
-            for _, each in examples:
-                RecordWriter(file).write(each)
+            for _, example in examples:
+                RecordWriter(file).write(example)
 
     def build(builder, file_format="array_record", downloads=None, **options):
         if downloads:
@@ -60,7 +60,7 @@ def build(tmp_path, monkeypatch):
 def test_each_record_is_a_document_and_damage_is_named(build, tmp_path, file_format):
     folder = build(Articles, file_format)
     corpus = bj.prepare("tfds:articles", valid="tfds:articles", out=tmp_path / "whole")
-    expected = [f"é {each}. it ends." for each in WORDS]
+    expected = [f"é {word}. it ends." for word in WORDS]
     assert (sorted(texts(corpus)), sorted(texts(corpus, corpus.valid))) == (expected[:18], expected[18:])
     some = bj.prepare(
         "tfds:articles:1.3.0:train[7:12]", valid="tfds:articles:validation", out=tmp_path / "some"
@@ -77,7 +77,7 @@ def test_the_command_line_and_its_workers_read_a_dataset(build, tmp_path):
     build(Articles)
     finish(command("prepare", "tfds:articles:train+validation", "--workers", 2, "--out", tmp_path / "out"))
     corpus = bj.Corpus(tmp_path / "out")
-    assert sorted(texts(corpus) + texts(corpus, corpus.valid)) == [f"é {each}. it ends." for each in WORDS]
+    assert sorted(texts(corpus) + texts(corpus, corpus.valid)) == [f"é {word}. it ends." for word in WORDS]
 
 
 def test_a_missing_dataset_or_split_is_named(build, tmp_path):
@@ -93,12 +93,12 @@ def test_a_missing_dataset_or_split_is_named(build, tmp_path):
 def test_glue_is_fine_tuned_on_with_its_label_names(build, tmp_path):
     (folder := tmp_path / "download/SST-2").mkdir(parents=True)
     for name, words in ("train", WORDS[:16]), ("dev", WORDS[16:]), ("test", WORDS[:2]):
-        rows = "".join(f"{each}\t{n % 2}\n" for n, each in enumerate(words))
+        rows = "".join(f"{word}\t{n % 2}\n" for n, word in enumerate(words))
         (folder / f"{name}.tsv").write_text("sentence\tlabel\n" + rows)
     build(Glue, "tfrecord", folder.parent, config="sst2")
     name = "tfds:glue/sst2"
-    found = {each.texts[0]: each.label for each in read_examples("sst2", name)}
-    assert found == {each: ("negative", "positive")[n % 2] for n, each in enumerate(WORDS[:16])}
+    found = {example.texts[0]: example.label for example in read_examples("sst2", name)}
+    assert found == {word: ("negative", "positive")[n % 2] for n, word in enumerate(WORDS[:16])}
     tuned = bj.finetune(lively_bert(), task="sst2", train=name, dev=name, out=tmp_path / "run", max_len=16)
     assert (tuned.summary["train_examples"], tuned.summary["dev_examples"]) == (16, 4)
     assert tuned.task.labels == ("negative", "positive") and bj.evaluate(tuned, name)["examples"] == 4
@@ -111,11 +111,11 @@ def test_squad_gives_the_examples_of_its_json(build, tmp_path, version):
         [{"text": "In", "answer_start": 0}] * (version == "v1.1"),
     ]
     questions = [
-        {"id": f"q{n}", "question": "Where?", "answers": each, "is_impossible": not each}
-        for n, each in enumerate(answers)
+        {"id": f"q{n}", "question": "Where?", "answers": answer, "is_impossible": not answer}
+        for n, answer in enumerate(answers)
     ]
     article = {"title": "A", "paragraphs": [{"context": "In an café.", "qas": questions}]}
     (file := tmp_path / "squad.json").write_text(json.dumps({"data": [article]}))
     build(Squad, "parquet", {"train": file, "dev": file}, config=version)
-    ours, expected = (read_examples("squad", each) for each in (f"tfds:squad/{version}", file))
-    assert sorted(each[1:] for each in ours) == sorted(each[1:] for each in expected)
+    ours, expected = (read_examples("squad", source) for source in (f"tfds:squad/{version}", file))
+    assert sorted(example[1:] for example in ours) == sorted(example[1:] for example in expected)

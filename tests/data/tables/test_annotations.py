@@ -13,11 +13,11 @@ SPAN = {"start": 0, "end": 3, "text": "Ann", "labels": ["PER"]}
 
 
 def read(task, data, **settings):
-    return [(*each.texts, each.label) for each in read_examples(task, data, **settings)]
+    return [(*example.texts, example.label) for example in read_examples(task, data, **settings)]
 
 
 def studio_task(text, *values, **more):
-    annotations = [{"result": [{"value": each} for each in results], **more} for results in values]
+    annotations = [{"result": [{"value": result} for result in results], **more} for results in values]
     return {"id": 1, "data": {"text": text}, "annotations": annotations}
 
 
@@ -98,7 +98,7 @@ def test_an_answer_column_that_is_named_is_no_verdict():
     ],
 )
 def test_a_mark_for_no_gold_label_is_no_class(labels, kept):
-    records = [{"text": "a", "label": each} for each in labels.split()]
+    records = [{"text": "a", "label": label} for label in labels.split()]
     assert [label for _, label in read("classify", records)] == (kept or labels).split()
     assert [label for _, label in read("classify", records, literal_labels=True)] == labels.split()
 
@@ -116,7 +116,7 @@ def test_a_mark_for_no_gold_label_is_no_class(labels, kept):
     ],
 )
 def test_several_labels_in_a_cell_are_for_multilabel(cells, expected):
-    records = [{"text": "a", "label": each} for each in cells]
+    records = [{"text": "a", "label": cell} for cell in cells]
     with pytest.raises(bj.UsageError, match="--task multilabel"):
         read("classify", records)
     assert [" ".join(label) for _, label in read("multilabel", records)] == expected
@@ -184,6 +184,14 @@ def test_all_bad_rows_are_reported_at_once_or_skipped(tmp_path, messages, task, 
     (tmp_path / name).write_text(content)
     with pytest.raises(bj.UsageError, match=f"{len(places)} bad rows.*--skip-bad-rows") as error:
         read(task, tmp_path / name)
-    assert all(f"{name}, {each}: " in str(error.value) for each in places)
-    assert [each[0] for each in read(task, tmp_path / name, skip_bad_rows=True)] == ["ok"]
+    assert all(f"{name}, {place}: " in str(error.value) for place in places)
+    assert [example[0] for example in read(task, tmp_path / name, skip_bad_rows=True)] == ["ok"]
     assert f"left out {len(places)} bad rows" in messages()
+
+
+def test_offsets_may_be_written_as_a_table_writes_numbers():
+    rows = [{"text": "bada kile", "entities": [[start, end, "X"]]} for start, end in [(5, 9), (5.0, "9")]]
+    plain, written = read_examples("ner", rows)
+    assert written.label == plain.label
+    with pytest.raises(bj.UsageError, match="needs a start"):
+        read_examples("ner", [{"text": "bada kile", "entities": [[5.5, 9, "X"]]}])

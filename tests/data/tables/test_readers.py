@@ -35,7 +35,9 @@ def written(rows, header=("text", "label"), **dialect):
 def read(tmp_path):
     def read(name, content, task="classify", **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [(*each.texts, each.label) for each in read_examples(task, tmp_path / name, **options)]
+        return [
+            (*example.texts, example.label) for example in read_examples(task, tmp_path / name, **options)
+        ]
 
     return read
 
@@ -58,11 +60,11 @@ def read(tmp_path):
         ("a.json", json.dumps(RECORDS)),
         ("a.json", "\ufeff" + json.dumps({"version": 1, "data": RECORDS}, indent=2)),
         ("a.json", pd.DataFrame(RECORDS).to_json()),
-        ("a.json", "\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in RECORDS)),
+        ("a.json", "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)),
         ("a.jsonl", "\n".join(json.dumps({"Label": label, "TEXT": text}) for text, label in ROWS)),
         ("a.parquet", pd.DataFrame(RECORDS).to_parquet()),
     ],
-    ids=lambda each: each if len(each) < 12 else "",
+    ids=lambda value: value if len(value) < 12 else "",
 )
 def test_a_table_reads_the_same_however_it_was_saved(read, name, content):
     assert read(name, content) == ROWS
@@ -80,7 +82,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, name, content):
     ],
 )
 def test_records_in_python_read_like_a_file(make):
-    assert [(*each.texts, each.label) for each in read_examples("classify", make(RECORDS))] == ROWS
+    assert [(*example.texts, example.label) for example in read_examples("classify", make(RECORDS))] == ROWS
 
 
 cells = st.text("ab ,;\"\n'", min_size=1).map(str.strip).filter(bool)
@@ -94,10 +96,8 @@ cells = st.text("ab ,;\"\n'", min_size=1).map(str.strip).filter(bool)
 )
 def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, separator, label_first):
     path, order = tmp_path_factory.getbasetemp() / "written.csv", -1 if label_first else 1
-    path.write_text(
-        written([each[::order] for each in rows], ("text", "label")[::order], delimiter=separator)
-    )
-    assert [(*each.texts, each.label) for each in read_examples("classify", path)] == rows
+    path.write_text(written([row[::order] for row in rows], ("text", "label")[::order], delimiter=separator))
+    assert [(*example.texts, example.label) for example in read_examples("classify", path)] == rows
 
 
 def test_quotes_in_an_unquoted_tsv_are_text_and_merge_no_rows(read):
@@ -128,10 +128,10 @@ def test_a_hugging_face_datasets_class_names_are_kept_also_in_parquet(tmp_path):
     dataset = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]}, features)
     dataset.select([0, 1]).to_parquet(tmp_path / "a.parquet")
     for data in dataset.select([0, 1]), tmp_path / "a.parquet":
-        labels = [each.label for each in read_examples("classify", data)]
+        labels = [example.label for example in read_examples("classify", data)]
         assert labels == ["fraud", "legit"] and class_names(labels) == ("legit", "fraud")
-        assert [Numbering(["LABEL_0", "LABEL_1"]).get(each) for each in labels] == [1, 0]
-    assert [each.texts for each in read_examples("classify", dataset)] == [("a",), ("b",)]
+        assert [Numbering(["LABEL_0", "LABEL_1"]).get(label) for label in labels] == [1, 0]
+    assert [example.texts for example in read_examples("classify", dataset)] == [("a",), ("b",)]
     with pytest.raises(bj.UsageError, match="splits train"):
         read_examples("classify", datasets.DatasetDict(train=dataset))
 
@@ -160,7 +160,7 @@ def test_a_hugging_face_datasets_class_names_are_kept_also_in_parquet(tmp_path):
         ("a.parquet", "text,label", "is not Parquet"),
         ("a.xlsx", "PK", "Save it as CSV"),
     ],
-    ids=lambda each: each[:30],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_table_gets_a_message_that_says_where(read, name, content, message):
     with pytest.raises(bj.UsageError, match=message):
@@ -187,7 +187,7 @@ def test_a_text_file_to_predict_on_keeps_every_line_and_a_single_column_its_comm
     ],
 )
 def test_a_comma_in_a_number_is_read_by_the_whole_column(read, values, expected):
-    content = written([("a", each) for each in values], delimiter=";")
+    content = written([("a", value) for value in values], delimiter=";")
     if isinstance(expected, str):
         with pytest.raises(bj.UsageError, match=expected):
             read("a.csv", content, "regress")
@@ -236,7 +236,7 @@ TAGGED = [("Ann Lee Bo # ,", ((0, 7, "PER"), (8, 10, "PER"))), ("in Rome", ((3, 
             '{"tokens": ["in", "Rome"], "ner_tags": ["O", "B-LOC"]}',
         ),
     ],
-    ids=lambda each: each[:10],
+    ids=lambda value: value[:10],
 )
 def test_entities_read_the_same_from_tags_and_from_spans(read, name, content):
     assert read(name, content, "ner") == TAGGED
@@ -270,7 +270,7 @@ def test_choices_are_named_by_number_letter_or_text_as_the_whole_column_says(ans
         {"passage": "p", "question": "q", "option_a": a, "option_b": b, "option_c": "", "answers": answer}
         for (a, b), answer in zip([("a", 1), (7, 8)], answers, strict=True)
     ]
-    found = [(each.texts, each.label) for each in read_examples("choice", records)]
+    found = [(example.texts, example.label) for example in read_examples("choice", records)]
     assert found == [(("p", "q a", "q 1"), 1), (("p", "q 7", "q 8"), 0)]
 
 
@@ -312,7 +312,7 @@ def test_choices_are_named_by_number_letter_or_text_as_the_whole_column_says(ans
         ("a.csv", "query,text\nNO_QUERY,a\n", "one text or a pair"),
         ("a.jsonl", '{"text": "a", "Text": "b"}', "more than one column"),
     ],
-    ids=lambda each: str(each)[:20],
+    ids=lambda value: str(value)[:20],
 )
 def test_no_text_to_predict_on_is_dropped_or_taken_from_the_wrong_place(read, name, content, expected):
     if isinstance(expected, str):
@@ -367,11 +367,13 @@ def test_public_sets_load_with_their_published_counts(real_data, task):
     found = {
         name: read_examples(task, real_data / name, count > 0) for name, count in PUBLISHED[task].items()
     }
-    assert [len(each) for each in found.values()] == [abs(each) for each in PUBLISHED[task].values()]
+    assert [len(examples) for examples in found.values()] == [
+        abs(count) for count in PUBLISHED[task].values()
+    ]
     if task == "squad":
-        assert sum(not each.label for each in found["squad/dev-v2.0-half.json"]) == 3168
+        assert sum(not example.label for example in found["squad/dev-v2.0-half.json"]) == 3168
     if task == "ner":
-        assert sum(len(each.label) for each in found["ner/ja-wikipedia"]) == 13_185
-        assert sum(len(each.words) for each in found["ner/wikigold"]) == 39_007
+        assert sum(len(example.label) for example in found["ner/ja-wikipedia"]) == 13_185
+        assert sum(len(example.words) for example in found["ner/wikigold"]) == 39_007
     if task == "qqp":
         assert found["glue/QQP/dev.tsv"][90].texts[0] == 'What does "touché" mean?'

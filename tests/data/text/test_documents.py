@@ -91,8 +91,11 @@ def read(tmp_path):
         corpus = bj.prepare(folder / name, valid=folder / "valid.txt", out=folder / "corpus", **settings)
         split = corpus.train
         return [
-            [corpus.tokenizer.decode(split.tokens[slice(*split.sentences[n : n + 2])]) for n in range(*each)]
-            for each in split.documents
+            [
+                corpus.tokenizer.decode(split.tokens[slice(*split.sentences[n : n + 2])])
+                for n in range(*document)
+            ]
+            for document in split.documents
         ]
 
     return read
@@ -109,8 +112,10 @@ def test_original_bert_layout_has_a_document_per_block(read, messages):
 
 @pytest.mark.parametrize("width", [1000, 40, 72])
 def test_prose_is_one_document_however_it_is_wrapped(read, messages, width):
-    sentences = [f"{each.lower().removesuffix('.')}." for p in PARAGRAPHS for each in p.rsplit(". ", 1)]
-    assert read("\n\n".join(textwrap.fill(each, width) for each in PARAGRAPHS)) == [sentences]
+    sentences = [
+        f"{sentence.lower().removesuffix('.')}." for p in PARAGRAPHS for sentence in p.rsplit(". ", 1)
+    ]
+    assert read("\n\n".join(textwrap.fill(paragraph, width) for paragraph in PARAGRAPHS)) == [sentences]
     assert "a document per file" in messages()
 
 
@@ -120,7 +125,7 @@ def test_wikiextractor_articles_lose_their_markup_and_empty_ones_are_dropped(rea
 
 @pytest.mark.parametrize(("unit", "sizes"), [("file", [7]), ("block", [2, 3, 2]), ("line", [1] * 7)])
 def test_documents_flag_overrides_the_reading(read, unit, sizes):
-    assert [len(each) for each in read(LAYOUT, documents=unit)] == sizes
+    assert [len(document) for document in read(LAYOUT, documents=unit)] == sizes
 
 
 @pytest.mark.parametrize(
@@ -155,7 +160,7 @@ def test_wikitext_has_a_document_per_article_as_a_file_or_as_rows(read, settings
         ["a well - fed cat weighs 4. 5 kg.", "it sleeps.", "two and two", "= four =", "is true."],
         ["dogs bark."],
     ]
-    rows = "\n".join(json.dumps({"text": each.strip() and each}) for each in WIKITEXT.splitlines(True))
+    rows = "\n".join(json.dumps({"text": line.strip() and line}) for line in WIKITEXT.splitlines(True))
     assert read(WIKITEXT, **settings) == read(rows, "a.jsonl", **settings) == expected
     assert read(" = Cats = \n They purr . \n = Dogs = \n They bark . ", **settings) == [
         ["they purr."],
@@ -165,7 +170,7 @@ def test_wikitext_has_a_document_per_article_as_a_file_or_as_rows(read, settings
 
 def test_aozora_loses_ruby_notes_legend_and_colophon_and_gains_rare_characters(read):
     (sentences,) = read(AOZORA.encode("shift_jis"), encoding="shift_jis", format="aozora")
-    assert [each.replace(" ", "") for each in sentences] == [
+    assert [sentence.replace(" ", "") for sentence in sentences] == [
         "猫の話",
         "一",
         "黒い子猫が目を睜った。",
@@ -209,7 +214,7 @@ def test_hard_wrapped_japanese_is_joined_without_spaces(read):
 def test_each_record_is_a_document_in_any_table(read, tmp_path):
     bodies = ["A cat sat. It was warm.", "", 'A dog, "Rex", ran.\nIt was fast.']
     expected = [["a cat sat.", "it was warm."], ['a dog, " rex ", ran.', "it was fast."]]
-    records = [{"id": n, "Text": each} for n, each in enumerate(bodies)]
+    records = [{"id": n, "Text": bodie} for n, bodie in enumerate(bodies)]
     lines = "\n".join(map(json.dumps, records))
     csv = 'My notes\n\nid;Text\r\n0;A cat sat. It was warm.\r\n1;\r\n2;"A dog, ""Rex"", ran.\r\nIt was fast."'
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), parquet := pyarrow.BufferOutputStream())
@@ -219,7 +224,7 @@ def test_each_record_is_a_document_in_any_table(read, tmp_path):
         "wiki_00": lines,
         "a.json.gz": gzip.compress(lines.encode()),
         "a.jsonl.zst": b"".join(
-            ZSTD.compress(each.encode(), asbytes=True) for each in lines.splitlines(True)
+            ZSTD.compress(line.encode(), asbytes=True) for line in lines.splitlines(True)
         ),
         "a.csv": "\ufeff" + csv,
         "a.parquet": parquet.getvalue().to_pybytes(),
@@ -300,7 +305,7 @@ def test_published_layouts_give_their_documents(real_data, tmp_path, name, setti
     cut_in_two = corpus.manifest["held_out"] == "ending"
     assert summary["documents"] + summary["valid_documents"] - cut_in_two == documents
     assert 15 < summary["tokens"] / summary["sentences"] < 50
-    assert not [each for each in never if each in text]
+    assert not [phrase for phrase in never if phrase in text]
 
 
 def test_a_record_may_count_its_tokens(read):

@@ -26,10 +26,10 @@ def test_a_kernel_gives_pytorchs_attention_and_gradients_within_each_sequence(pl
         output, pull_back = jax.vjp(function, *inputs)
         return output, *pull_back(upstream)
 
-    tensors = [torch.tensor(each, requires_grad=True) for each in inputs]
+    tensors = [torch.tensor(array, requires_grad=True) for array in inputs]
     mask = torch.tensor(ids[:, None, :, None] == ids[:, None, None, :])
     output = torch.nn.functional.scaled_dot_product_attention(
-        *(each.transpose(1, 2) for each in tensors), mask.tril() if causal else mask
+        *(tensor.transpose(1, 2) for tensor in tensors), mask.tril() if causal else mask
     ).transpose(1, 2)
     output.backward(torch.tensor(upstream))
     np.testing.assert_allclose(results(*inputs), [output.detach(), *(x.grad for x in tensors)], atol=2e-5)

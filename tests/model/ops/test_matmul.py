@@ -16,7 +16,7 @@ SHAPES += [((), *RANDOM.choice([1, 2, 7, 8, 33, 200], 3)) for _ in range(8)]
 def test_bfloat16_product_and_gradients_are_those_of_the_rounded_operands(leading, m, k, n, flip):
     rng = np.random.default_rng(0)
     shapes = (*leading, m, k), (*leading, k, n), (*leading, m, n)
-    a, b, upstream = (rng.normal(size=each).astype(jnp.bfloat16).astype(np.float32) for each in shapes)
+    a, b, upstream = (rng.normal(size=shape).astype(jnp.bfloat16).astype(np.float32) for shape in shapes)
     bias = None if leading else rng.normal(size=n).astype(np.float32)
 
     @jax.jit

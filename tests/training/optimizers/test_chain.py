@@ -21,7 +21,7 @@ def test_the_rate_follows_the_papers_schedule():
 def test_everything_but_biases_and_layer_norm_is_decayed(decay, l2, expected):
     """Decoupled decay moves a weight by rate x decay. A coupled penalty goes through Adam: by the rate."""
     shapes = weights_of(abstract_network(bj.model_config(vocab_size=9, width=4, layers=1), ["mlm", "nsp"]))
-    weights = {name: np.ones(each.shape, np.float32) for name, each in shapes.items()}
+    weights = {name: np.ones(shape.shape, np.float32) for name, shape in shapes.items()}
     optimizer = bj.make_optimizer(bj.OptimizerConfig(lr=0.1, warmup_steps=0, weight_decay=decay, l2=l2))
     updates, _ = jax.jit(lambda w: optimizer.update(optax.tree.zeros_like(w), optimizer.init(w), w))(weights)
     for name, update in updates.items():
@@ -42,7 +42,7 @@ def test_lamb_follows_algorithm_2_of_you_et_al():
     optimizer = bj.make_optimizer(config)
     state, expected, moments = optimizer.init(weights), dict(weights), dict.fromkeys(weights, (0, 0))
     for t in range(1, 4):
-        gradients = {name: rng.standard_normal(each.shape, np.float32) for name, each in weights.items()}
+        gradients = {name: rng.standard_normal(weight.shape, np.float32) for name, weight in weights.items()}
         updates, state = optimizer.update(gradients, state, weights)
         weights = optax.apply_updates(weights, updates)
         for name, x in expected.items():
@@ -73,7 +73,7 @@ def test_muon_moves_hidden_matrices_as_pytorchs_does_and_leaves_the_rest_to_adam
         bj.make_optimizer(bj.OptimizerConfig(weight_decay=0, embedding_rate=0.5, **settings)),
         draw(),
     )
-    theirs = {name: as_torch(name, each).requires_grad_() for name, each in start.items()}
+    theirs = {name: as_torch(name, weight).requires_grad_() for name, weight in start.items()}
     peers = [torch.optim.Adam([theirs[name]], 0.1 * share, eps=1e-6) for name, share in shares.items()]
     peers.append(torch.optim.Muon([x for name, x in theirs.items() if name not in shares], 0.1, 0))
     weights, state = start, optimizer.init(start)
@@ -81,14 +81,14 @@ def test_muon_moves_hidden_matrices_as_pytorchs_does_and_leaves_the_rest_to_adam
         gradients = draw()
         updates, state = optimizer.update(gradients, state, weights)
         weights = optax.apply_updates(weights, updates)
-        for name, each in theirs.items():
-            each.grad = as_torch(name, gradients[name])
-        for each in peers:
-            each.step()
-    for name, each in theirs.items():
+        for name, their in theirs.items():
+            their.grad = as_torch(name, gradients[name])
+        for peer in peers:
+            peer.step()
+    for name, their in theirs.items():
         ours, moved = (
             as_torch(name, np.asarray(weights[name] - start[name])),
-            each - as_torch(name, start[name]),
+            their - as_torch(name, start[name]),
         )
         # PyTorch iterates in bfloat16.
         assert (ours - moved).norm() < (1e-3 if name in shares else 0.04) * moved.norm(), name

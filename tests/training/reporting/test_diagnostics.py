@@ -27,9 +27,9 @@ def test_units_that_were_killed_are_found_with_the_gradient_that_they_pass(activ
         bias(1): np.full(64, 100),
         bias(2): np.full(64, -100),
     }
-    weights = weights_of(network) | {name: each.astype(np.float32) for name, each in killed.items()}
+    weights = weights_of(network) | {name: weight.astype(np.float32) for name, weight in killed.items()}
     some, none, all_units = diagnosed(network, weights, microbatches=2)
-    assert [each["never_active"] for each in (some, none, all_units)] == [0.25, 0, 1]
+    assert [layer["never_active"] for layer in (some, none, all_units)] == [0.25, 0, 1]
     assert some["rates"] == [16, *[0] * 18, 48] and some["mean_rate"] == 0.75
     assert [none["gradient_passed"], all_units["gradient_passed"]] == pytest.approx([1, passed])
 
@@ -39,7 +39,9 @@ def test_rates_and_gradients_are_those_that_pytorch_finds_without_padding_or_dro
     bj.Bert(network, numbered_split([[135]])[1]).export_hf(tmp_path)
     model, (inputs, targets) = BertForPreTraining.from_pretrained(tmp_path).eval(), batch
     found = []
-    model.bert.encoder.layer[0].intermediate.dense.register_forward_hook(lambda *each: found.append(each[2]))
+    model.bert.encoder.layer[0].intermediate.dense.register_forward_hook(
+        lambda *arguments: found.append(arguments[2])
+    )
     ids, loss = torch.tensor(inputs.sequence_ids), 0
     outputs = model(
         torch.tensor(inputs.token_ids),
@@ -62,8 +64,8 @@ def test_rates_and_gradients_are_those_that_pytorch_finds_without_padding_or_dro
 
 def test_a_run_records_them_with_its_scores_and_ends_as_it_would_without(corpus, run, tmp_path):
     bert = bj.pretrain(corpus, out=tmp_path, **SMALL_RUN, diagnostics=True, eval_every=10)
-    records = [each for each in read_records(tmp_path) if "activations" in each]
-    assert [(each["step"], list(each["activations"])) for each in records] == [
+    records = [record for record in read_records(tmp_path) if "activations" in record]
+    assert [(record["step"], list(record["activations"])) for record in records] == [
         (10, ["encoder.layers.0"]),
         (20, ["encoder.layers.0"]),
     ]
