@@ -11,7 +11,7 @@ from bertjax.errors import UsageError, require
 
 
 def _fits(value: Any, kind: Any) -> bool:
-    # TYPEGUARD_REASON
+    # Not typeguard: it takes NaN for a number and a string for a list, and refuses JSON's list for a tuple.
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Literal:
         return value in arguments
