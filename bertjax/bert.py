@@ -97,6 +97,8 @@ class Bert:
         With `max_len`, the rows have that length. Otherwise they fit the longest, up to the model's limit.
         """
         if max_len is not None:
+            limit = self.config.max_positions
+            require(max_len <= limit, f"max_len {max_len} is more than the model's {limit} positions.")
             return self.tokenizer.inputs(texts, max_len)
         inputs = self.tokenizer.inputs(texts, self.longest)
         length = np.count_nonzero(np.any(inputs.sequence_ids, axis=0))

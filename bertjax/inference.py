@@ -21,7 +21,7 @@ from bertjax.tasks.base import Encoded, LabelledTask, Prediction, TextTask
 from bertjax.tokenization.coverage import MOST_LOST, sample_of, unknown_in
 from bertjax.training.loop import prefetched
 from bertjax.training.sharding import Layout
-from bertjax.weights import Weights, values_of, variables_of, with_weights
+from bertjax.weights import LiveWeights, Weights, with_weights
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 512, 16_384
 """In a batch, on each device. A CPU is fastest while a batch's arrays stay in its cache."""
@@ -64,14 +64,14 @@ class Predictor:
 
     def __init__(self, network: Network, task: TextTask, precision: Precision, rows: int | None) -> None:
         self._network = with_precision(network, runtime.matmul_type(precision))
-        self._variables = variables_of(network)
+        self._weights = LiveWeights(network)
         self._layout, self._rows, self.task = Layout.of_this_host(), rows, task
         per_device = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
         self._tokens = per_device * self._layout.mesh.size
         self._forward = jax.jit(partial(_forward, self._network, task))
 
     def predict(self, examples: Iterable[Example], weights: Weights | None = None) -> Iterator[Prediction]:
-        weights = weights or values_of(self._variables)
+        weights = weights or self._weights()
         if self._layout.mesh.size > 1:
             weights = self._layout.place(weights)
         count = cut = 0
@@ -115,7 +115,7 @@ class Filler:
     """The same for the masked words of one sequence."""
 
     def __init__(self, network: Network) -> None:
-        self._variables, self._config = variables_of(network), network.encoder.config
+        self._weights, self._config = LiveWeights(network), network.encoder.config
         self._forward = jax.jit(partial(_word_probabilities, with_precision(network, np.float32)))
 
     def probabilities(self, ids: list[int], masks: list[int]) -> np.ndarray:
@@ -125,7 +125,7 @@ class Filler:
         slots = next(size for size in (1, 8, 64, length) if size >= len(masks))
         # A left-to-right model predicts a token from the position before it.
         positions = np.resize(masks, (1, slots)) - self._config.causal
-        return np.asarray(self._forward(values_of(self._variables), inputs, positions))[0, : len(masks)]
+        return np.asarray(self._forward(self._weights(), inputs, positions))[0, : len(masks)]
 
 
 def _word_probabilities(

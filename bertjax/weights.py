@@ -58,13 +58,30 @@ def is_kernel(name: str) -> bool:
 
 
 def variables_of(module: nnx.Module) -> dict[str, Any]:
-    """The module's own, so they show later changes. Finding them takes milliseconds."""
     return {_name(path): variable for path, variable in nnx.to_flat_state(nnx.state(module, nnx.Param))}
 
 
-def values_of(variables: Mapping[str, Any]) -> Weights:
-    """As the module holds them, so nothing is copied. `with_weights` takes these too."""
-    return {name: variable.get_raw_value() for name, variable in variables.items()}
+class LiveWeights:
+    """Gives a module's weights as it holds them at each call, without a copy. `with_weights` takes these."""
+
+    def __init__(self, module: nnx.Module) -> None:
+        self._module = module
+        self._find()
+
+    def __call__(self) -> Weights:
+        if any(owner.get(name) is not part for owner, name, part in self._parts):
+            self._find()
+        return {name: variable.get_raw_value() for name, variable in self._variables.items()}
+
+    def _find(self) -> None:
+        """This takes milliseconds, so it is done again only when a user has replaced a part."""
+        self._variables = variables_of(self._module)
+        self._parts = [
+            (vars(owner), name, part)
+            for _, owner in nnx.iter_modules(self._module)
+            for name, part in vars(owner).items()
+            if isinstance(part, nnx.Module | nnx.Variable)
+        ]
 
 
 def weights_of(model: Any) -> Weights:

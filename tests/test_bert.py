@@ -3,10 +3,13 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
+from flax import nnx
 
 import bertjax as bj
 from bertjax.config.schema import TaskConfig
+from bertjax.weights import weights_of
 from tests.helpers import files_of, lively_bert
 
 
@@ -88,3 +91,22 @@ def test_inputs_are_those_of_transformers(tmp_path, max_len):
         assert ours.token_ids.tolist() == theirs["input_ids"]
         assert ours.type_ids.tolist() == theirs["token_type_ids"]
         assert ours.sequence_ids.tolist() == theirs["attention_mask"]
+
+
+def test_a_replaced_weight_or_layer_is_used_and_stored(tmp_path):
+    bert = lively_bert(layers=2)
+    encoder, seen = bert.network.encoder, [bert.embed(["bada"])]
+
+    def assert_changed_and_stored():
+        seen.append(bert.embed(["bada"]))
+        bert.export_hf(folder := tmp_path / str(len(seen)))
+        assert not np.allclose(seen[-1], seen[-2], atol=1e-3)
+        np.testing.assert_allclose(seen[-1], bj.load(folder).embed(["bada"]), atol=1e-5)
+        assert weights_of(bert.network).keys() >= {"encoder.layers.0.down.weight"}
+
+    encoder.layers[0].down.kernel = nnx.Param(encoder.layers[0].down.kernel[...] * 2)
+    assert_changed_and_stored()
+    encoder.layers[0].down.kernel = -np.asarray(encoder.layers[0].down.kernel[...])
+    assert_changed_and_stored()
+    encoder.layers[1] = nnx.clone(encoder.layers[0])
+    assert_changed_and_stored()

@@ -1,6 +1,6 @@
 """Whether a score is better high or low, by its name."""
 
-_LOWER = {"loss", "error", "perplexity", "rmse", "mse", "mae"}
+_LOWER = {"loss", "error", "perplexity", "rmse", "mse", "mae", "entropy", "kl", "divergence", "distance"}
 _HIGHER = {"accuracy", "f1", "precision", "recall", "match", "matthews", "pearson", "spearman"}
 
 

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +85,13 @@ class Dense(nnx.Module):
             self.kernel = initial_matrix(inputs, outputs, rngs, deviation)
         self.bias = initial_vector(outputs, 0)
         self.dtype = dtype
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A kernel's class says how it is stored, so an array or a plain weight in its place takes that on.
+        plain = type(value) is nnx.Param or not isinstance(value, nnx.Variable)
+        if name == "kernel" and name in vars(self) and plain and type(value) is not type(self.kernel):
+            value = type(self.kernel)(jnp.asarray(value[...]))
+        super().__setattr__(name, value)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         kernel = self.kernel.get_raw_value()

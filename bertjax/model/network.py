@@ -47,7 +47,7 @@ class Network(nnx.Module):
         for name in heads:
             require(
                 name in HEADS,
-                f"there is no head {name}. If it is an objective's, call bertjax.register_objective first, "
+                f"the head {name} is not known. If it is your objective's, call bertjax.register_objective, "
                 "or name its module with --import.",
             )
         self.encoder = Encoder(

@@ -157,6 +157,7 @@ class Tokenizer:
         """
         require(not isinstance(texts, str), "inputs takes a list of texts or of pairs.")
         rows = [(row,) if isinstance(row, str) else row for row in texts]
+        require(rows, "inputs needs at least one text.")
         for number, row in enumerate(rows, 1):
             sound = (
                 hasattr(row, "__len__") and len(row) in (1, 2) and all(isinstance(text, str) for text in row)
@@ -168,7 +169,7 @@ class Tokenizer:
         if cut := sum(row.cut for row in framed):
             log.warning(f"{cut:,} of {len(rows):,} texts were cut to {max_len} tokens.")
 
-        length = max_len or max((len(row.token_ids) for row in framed), default=0)
+        length = max_len or max(len(row.token_ids) for row in framed)
         token_ids = np.full((len(rows), length), self.special_id("pad"), np.int32)
         type_ids, mask = np.zeros((2, len(rows), length), np.int32)
         for number, (ids, (first_segment, _), _) in enumerate(framed):

@@ -11,13 +11,14 @@ from bertjax.config.schema import TaskConfig
 from bertjax.config.settings import EvaluateSettings, LabelSettings, PrepareSettings, RunSettings
 from bertjax.config.validation import as_flags
 from bertjax.data.sources import tfds
-from bertjax.data.sources.finding import Sources
+from bertjax.data.sources.finding import Sources, is_name
 from bertjax.errors import require
 from bertjax.messages import log
 from bertjax.model.network import with_precision
-from bertjax.objectives.batches import held_out_rows
+from bertjax.objectives.batches import Rows, held_out_rows
 from bertjax.objectives.catalog import objective_of, objectives_in, work_of
 from bertjax.objectives.job import SCORES, Pretraining
+from bertjax.storage import runs
 from bertjax.system import cost, runtime
 from bertjax.system.files import PathLike, as_path
 from bertjax.tasks.catalog import require_used, task_for
@@ -73,10 +74,8 @@ def _on_text(name: object, bert: Bert, data: Sources, settings: EvaluateSettings
         corpus = open_corpus(
             data, as_path(scratch), name, bert.tokenizer, settings=reading, all_held_out=True
         )
-        rows, batch_size = (
-            held_out_rows(corpus, objective_of(bert.network), seq_len),
-            settings.batch_size or 32,
-        )
+        rows = held_out_rows(corpus, objective_of(bert.network), seq_len)
+        batch_size = settings.batch_size or _batch_size(name, rows)
         layout, network = (
             Layout.of_this_host(),
             with_precision(bert.network, runtime.matmul_type(settings.precision)),
@@ -92,3 +91,11 @@ def _on_text(name: object, bert: Bert, data: Sources, settings: EvaluateSettings
         return dict.fromkeys(SCORES) | trainer.score(
             layout.place(weights_of(bert.network)), count, rows.batch
         )
+
+
+def _batch_size(model: object, rows: Rows) -> int:
+    """A loss that compares rows depends on their number, so it gets as many as in its run."""
+    if not Pretraining(rows, 1).whole_batch:
+        return 32
+    require(is_name(model), "this model's objective sees a whole batch. Give the run's batch_size.")
+    return runs.read_run_manifest(as_path(str(model)))["batch_size"]

@@ -9,6 +9,7 @@ from bertjax import inference
 from bertjax.bert import Bert, load
 from bertjax.config.defaults import finetune_model, finetune_optimizer, finetuning_intervals
 from bertjax.config.keywords import Stated, takes
+from bertjax.config.merit import lower_is_better
 from bertjax.config.recipes import FinetuneRecipe
 from bertjax.config.schema import ModelConfig, TaskConfig
 from bertjax.config.settings import FinetuneSettings
@@ -148,7 +149,8 @@ def _train(
     )
     weights, result = run.fit(lambda: initial_weights(network, settings.seed, known))
     if best := result["step"] // epochs.per_epoch:
-        log.info("Kept epoch %d of %d, which has the best dev %s.", best, settings.epochs, task.ranked_by)
+        end = "lowest" if lower_is_better(task.ranked_by) else "highest"
+        log.info(f"Kept epoch {best} of {settings.epochs}, which has the {end} dev {task.ranked_by}.")
     else:
         log.warning("no epoch beat the starting model's dev %s, so that model is kept.", task.ranked_by)
     longest = max(start.longest, task.config.max_len)

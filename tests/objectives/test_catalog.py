@@ -43,6 +43,11 @@ def test_an_own_objective_is_learnt_and_resumes_exactly(own_run, corpus, tmp_pat
     assert_trees_close(weights(resumed), weights(folder), 0)
 
 
+def test_evaluate_gives_a_whole_batch_loss_as_many_rows_as_its_run_did(own_run, corpus, monkeypatch):
+    monkeypatch.setattr(Parity, "loss", lambda self, logits, targets: 0 * logits[..., 0] + len(logits))
+    assert bj.evaluate(own_run[0], corpus)["parity_loss"] == pytest.approx(SETTINGS["batch_size"])
+
+
 def test_an_export_leaves_its_head_out(own_run, tmp_path):
     bj.load(own_run[0]).export_hf(tmp_path)
     prefixes = {name.split(".")[0] for name in load_file(tmp_path / "model.safetensors")}

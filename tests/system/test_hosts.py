@@ -78,7 +78,8 @@ def test_fine_tuning_on_two_hosts_with_fsdp_resumes_to_the_model_of_one(tmp_path
     rows = (f"{'bada kile ' * (n % 5)}{['moni', 'supo'][n % 2]},{n % 2}" for n in range(70))
     (tmp_path / "train.csv").write_text("\n".join(["text,label", *rows]))
     settings = {"task": "classify", "precision": "float32", "batch_size": 8, "epochs": 2, "log_every": 1}
-    data = dict.fromkeys(["train", "dev"], tmp_path / "train.csv")
+    (tmp_path / "dev.csv").write_text("text,label\nkile moni,0\nkile supo,1\n")
+    data = {name: tmp_path / f"{name}.csv" for name in ("train", "dev")}
     bj.finetune(tmp_path / "start", out=tmp_path / "one", **settings, **data)
     monkeypatch.setattr(Display, "advance", lambda _, step: step < 3 or signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

@@ -39,7 +39,9 @@ def export(
     config, family = network.encoder.config, family_of(network.encoder.config)
     _require_expressible(network)
     require(
-        not task or task.kind in TASK_CLASSES, "transformers has no head for this task. Name yours KIND:NAME."
+        not task or task.kind in TASK_CLASSES,
+        "transformers has no model for this task. Your own exports only if it subclasses a built-in one, "
+        "under a name such as classify:mine.",
     )
     heads = [name for name in network.heads if f"heads.{name}.dense" in family.module_names]
     if own := [name for name in network.heads if name not in heads]:
