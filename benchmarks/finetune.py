@@ -134,6 +134,7 @@ def turn(contender, precision, job, model, lr, folder):
         if contender == "transformers":
             return timed([__file__, "--peer", job, model, lr, precision, folder, out], scratch)
         tune = ["--train", folder / "train.jsonl", "--dev", folder / "dev.jsonl", "--epochs", 1, "--lr", lr]
+        tune += ["--attention-dropout", 0.1]  # As transformers has.
         command = (
             ["embed", model, folder / "texts.txt", "--plain"]
             if job == "embed"

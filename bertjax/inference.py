@@ -14,7 +14,9 @@ from bertjax.data.finetuning.examples import Example, chunks
 from bertjax.data.finetuning.units import Unit, collect, lay_out
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
+from bertjax.model.kernel_trials import kernel_fault
 from bertjax.model.network import Network, with_precision
+from bertjax.model.ops.kernels import KERNELS, Kernel
 from bertjax.rounding import next_power
 from bertjax.system import runtime
 from bertjax.tasks.base import Encoded, LabelledTask, Prediction, TextTask
@@ -59,16 +61,27 @@ def _warn_if_unknown(examples: list[Example], task: TextTask) -> None:
             log.warning(f"about {share:.0%} of this text is unknown to the model ([UNK]).")
 
 
+def _sound_kernel(model: ModelConfig, length: int) -> Kernel | None:
+    kernel = KERNELS.get(jax.default_backend())
+    return kernel if kernel and not kernel_fault(kernel, model, length) else None
+
+
 class Predictor:
     """It keeps what it has compiled. It uses the network's weights as they are at each call, or others."""
 
     def __init__(self, network: Network, task: TextTask, precision: Precision, rows: int | None) -> None:
-        self._network = with_precision(network, runtime.matmul_type(precision))
+        dtype = runtime.matmul_type(precision)
+        kernel = _sound_kernel(network.encoder.config, task.config.max_len) if dtype != np.float32 else None
+        self._network = with_precision(network, dtype, kernel)
         self._weights = LiveWeights(network)
         self._layout, self._rows, self.task = Layout.of_this_host(), rows, task
         per_device = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
         self._tokens = per_device * self._layout.mesh.size
-        self._forward = jax.jit(partial(_forward, self._network, task))
+        forward = partial(_forward, self._network, task)
+        # Each device on its own rows, since XLA cannot divide a kernel's work.
+        self._forward = jax.jit(
+            partial(self._layout.map_rows, forward) if self._layout.mesh.size > 1 else forward
+        )
 
     def predict(self, examples: Iterable[Example], weights: Weights | None = None) -> Iterator[Prediction]:
         weights = weights or self._weights()

@@ -72,6 +72,7 @@ def _against_memorising(epochs: float, steps: int, pretrained: bool) -> dict[str
 
 
 RECIPES = {
+    "standard": Method({"attention_dropout": 0.0}),  # No fused kernel has that dropout.
     "paper": Method(),
     "fast": Method(
         {
@@ -140,10 +141,11 @@ def finetune_model(settings: FinetuneSettings, start: ModelConfig, pooled: bool)
     """`pooled` says whether the task has one output for a whole sequence. `outputs` is left to set."""
     features = start.layer_numbers(settings.features)
     dropout = ModelConfig.dropout if settings.dropout is None else settings.dropout
+    attention_dropout = settings.dropout if settings.attention_dropout is None else settings.attention_dropout
     return replace(
         start,
         dropout=dropout,
-        attention_dropout=dropout,
+        attention_dropout=attention_dropout or 0.0,
         head_dropout=start.head_dropout if settings.dropout is None else None,
         pooler=pooled and not settings.bilstm and features in ((), (start.layers,)),
         bilstm=settings.bilstm,

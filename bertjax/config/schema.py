@@ -13,7 +13,7 @@ Size = Literal["tiny", "mini", "small", "medium", "base", "large"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Glue = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
 OptimizerName = Literal["adamw", "lamb", "muon"]
-RecipeName = Literal["paper", "fast"]
+RecipeName = Literal["standard", "paper", "fast"]
 
 MIN_SEQ_LEN = 8
 MAX_SEQ_LEN = 16_384

@@ -163,8 +163,8 @@ class RunSettings(_Hosts, _Devices, _Logs):
 class _Essentials(Settings):
     size: Size | None = None
     """The model's shape. Default: tiny, or the shape of --init."""
-    recipe: RecipeName = "paper"
-    """How to train: as the BERT paper did, or in a fraction of the time. Both give a plain BERT."""
+    recipe: RecipeName = "standard"
+    """standard is the paper's without attention dropout. fast takes far less time. All give a plain BERT."""
     steps: int = 10_000
     """Length of the run."""
 
@@ -186,7 +186,7 @@ class _Shape(Settings):
     dropout: float | None = None
     """Default: 0.1 or that of --init. fast: by the number of epochs, from 0."""
     attention_dropout: float | None = None
-    """Dropout on attention probabilities. Default: as --dropout. fast: 0."""
+    """Dropout on attention probabilities. Default: 0. paper: as --dropout."""
 
     def _check(self) -> None:
         super()._check()
@@ -421,6 +421,8 @@ class _Finetuning(LabelSettings):
     """Freeze the encoder, and train the head on these layers. -1 is the last, and 0 the embeddings."""
     dropout: float | None = None
     """In the encoder and before the head. Default: 0.1, and before the head any classifier_dropout."""
+    attention_dropout: float | None = None
+    """On attention probabilities. Any prevents fused attention. Default: 0, or --dropout if stated."""
     warmup_steps: int | None = None
     """Default: a tenth of the run."""
     weight_decay: float = OptimizerConfig.weight_decay

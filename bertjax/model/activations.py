@@ -16,8 +16,23 @@ Activation = Callable[[Array], Array]
 
 
 def gelu(x: Array) -> Array:
+    if jnp.result_type(x) == jnp.bfloat16:
+        return _rounded_gelu(x)
     # Not jax.nn.gelu: its exact form goes through erfc, which costs several times as much as erf.
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+
+@jax.custom_jvp
+def _rounded_gelu(x: Array) -> Array:
+    """The tanh form, which a GPU's product takes in. It is within 0.0005, and bfloat16 rounds 1 by 0.004."""
+    return jax.nn.gelu(x, approximate=True)
+
+
+@_rounded_gelu.defjvp
+def _rounded_gelu_jvp(x: tuple[Array], dx: tuple[Array]) -> tuple[Array, Array]:
+    # From the input alone, in float32.
+    _, slope = jax.jvp(gelu, (x[0].astype(jnp.float32),), (jnp.ones(x[0].shape),))
+    return _rounded_gelu(x[0]), (slope * dx[0]).astype(jnp.bfloat16)
 
 
 def leaky_relu(x: Array, slope: float = 0.01) -> Array:

@@ -25,7 +25,8 @@ class Encoder(nnx.Module):
     """Token ids in, hidden states out.
 
     `activation` takes any function in place of the one that `config` names, and `self.config` then names
-    that. `dtype` is the type of the matrix products. Weights, norms and softmax are always float32.
+    that. `dtype` is the type of the matrix products and, on an accelerator, of the arrays between them.
+    Weights, the norms' statistics, softmax and the outputs are always float32.
 
     The other options leave the result as it is. `kernel` is one of `KERNELS`, for fused attention. `remat`
     recomputes each layer in the backward pass. `scan` compiles one layer for all but the last. Turn `checks`
@@ -53,7 +54,7 @@ class Encoder(nnx.Module):
         self.checks = checks
         self.activation = activation or get_activation(config.activation)
         family, part = family_of(config), by_name(rngs)
-        self.embeddings = family.embeddings(config, part("embeddings"))
+        self.embeddings = family.embeddings(config, dtype, part("embeddings"))
         self.layers = nnx.List(
             family.layer(config, self.activation, dtype, kernel, part(str(n))) for n in range(config.layers)
         )
@@ -90,7 +91,8 @@ class Encoder(nnx.Module):
         else:
             for depth, layer in enumerate(inner, 1):
                 states.append(x := apply(layer, depth, x))
-        return [*states, apply(last, len(self.layers), x, positions)]
+        states.append(apply(last, len(self.layers), x, positions))
+        return [state.astype(jnp.float32) for state in states]
 
     def pool(self, first_tokens: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         """A vector for a whole sequence, from the last layer's output at its first token."""

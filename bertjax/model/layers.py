@@ -108,7 +108,8 @@ class LayerNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        return _standardised(x, self.epsilon) * self.scale[...] + self.bias[...]
+        y = _standardised(x, self.epsilon) * self.scale[...] + self.bias[...]
+        return y.astype(x.dtype)
 
 
 def _mean(x: Array) -> Array:
@@ -116,6 +117,12 @@ def _mean(x: Array) -> Array:
 
 
 def _standardise(x: Array, epsilon: float) -> tuple[Array, Array]:
+    if x.dtype != jnp.float32:
+        # Both statistics from one reading of x. What cancels is far less than x's own rounding.
+        x = x.astype(jnp.float32)
+        mean = _mean(x)
+        factor = jax.lax.rsqrt(jnp.maximum(_mean(x * x) - mean * mean, 0) + epsilon)
+        return (x - mean) * factor, factor
     centred = x - _mean(x)
     factor = jax.lax.rsqrt(_mean(centred * centred) + epsilon)
     return centred * factor, factor
@@ -130,4 +137,5 @@ def _standardised(x: Array, epsilon: float) -> Array:
 def _standardised_jvp(epsilon: float, x: tuple[Array], dx: tuple[Array]) -> tuple[Array, Array]:
     # In terms of the output alone, so the backward pass keeps one array where autodiff keeps three.
     y, factor = _standardise(x[0], epsilon)
-    return y, factor * (dx[0] - _mean(dx[0]) - y * _mean(y * dx[0]))
+    change = dx[0].astype(jnp.float32)
+    return y, factor * (change - _mean(change) - y * _mean(y * change))

@@ -112,12 +112,12 @@ def abstract_network(config: ModelConfig, heads: Iterable[str], **options: Any) 
     return nnx.eval_shape(lambda: Network(config, heads, rngs=nnx.Rngs(0), **options))
 
 
-def with_precision(network: Network, dtype: DTypeLike) -> Network:
+def with_precision(network: Network, dtype: DTypeLike, kernel: Kernel | None = None) -> Network:
     """An abstract twin whose matrix products have another type, for inputs that are known to fit."""
     # The model's own function, since its name may have been registered anew.
     activation = network.encoder.activation
     return abstract_network(
-        network.encoder.config, network.heads, dtype=dtype, activation=activation, checks=False
+        network.encoder.config, network.heads, dtype=dtype, activation=activation, kernel=kernel, checks=False
     )
 
 

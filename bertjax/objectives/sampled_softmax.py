@@ -36,7 +36,9 @@ class Sampler:
         """The same on every device."""
         numbers = jnp.arange(self._size)
         offsets = (hash32(hash32(hash32(seed, 2), step), numbers) % self._stretch).astype(jnp.int32)
-        ranks = jnp.searchsorted(self._ends[:-1], numbers * self._stretch + offsets, "right")
+        # An accelerator makes all the comparisons sooner than it goes round a search's loop.
+        method = "scan" if jax.default_backend() == "cpu" else "compare_all"
+        ranks = jnp.searchsorted(self._ends[:-1], numbers * self._stretch + offsets, "right", method=method)
         return Sample(jnp.asarray(self._order)[ranks], jnp.asarray(self._log_expected)[ranks])
 
 

@@ -36,7 +36,14 @@ def upgrade_study(study: Json) -> None:
         study["settings"] = {"target_loss": study["target_loss"]}
         for arm in study["arms"].values():
             arm["own"], arm["pretraining"] = [], arm["pretraining"] and _nested(arm["pretraining"])
+        recipes = {
+            arm["pretraining"]["settings"]["recipe"] for arm in study["arms"].values() if arm["pretraining"]
+        }
+        if len(recipes) == 1:
+            study["settings"]["recipe"] = recipes.pop()
         for task in study["tasks"].values():
+            if task["dropout"] is None:  # Stated, it applies to attention too, as it then did.
+                task["dropout"] = ModelConfig.dropout
             task |= _FORMAT_1_READING | {"metric": _ranking(task["task"])}
             task["stride"] = task["stride"] if task["task"].startswith(("squad", "ner")) else None
     for arm in study["arms"].values():

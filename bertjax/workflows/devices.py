@@ -10,7 +10,7 @@ from bertjax.bert import Bert
 from bertjax.config.settings import RunSettings
 from bertjax.errors import require
 from bertjax.messages import log
-from bertjax.model.attention import kernel_fault
+from bertjax.model.kernel_trials import is_slower, kernel_fault
 from bertjax.model.network import Network, abstract_network
 from bertjax.model.ops.kernels import KERNELS
 from bertjax.system import cost, hosts, runtime
@@ -21,16 +21,20 @@ from bertjax.training.shared_work import SharedWork
 
 
 def arrange(work: cost.Work, settings: RunSettings, shared: SharedWork) -> cost.Execution:
-    """The same on every host. A fused kernel is used only once it has been seen to work here."""
+    """The same on every host. A fused kernel is used only once it has been seen to work here, and fast."""
     hardware = runtime.hardware()
     hardware = replace(hardware, memory=min(hosts.exchange(hardware.memory)))
     execution = cost.choose(work, hardware, settings)
     if execution.fused:
         case = KERNELS[hardware.platform], work.model, work.length
         faults = hosts.exchange(shared.once(case, lambda: kernel_fault(*case)))
+        plain = cost.choose(work, hardware, replace(settings, attention="plain"))
         if any(faults):
             log.warning("fused attention fails here (%s), so plain is used.", next(filter(None, faults)))
-            execution = cost.choose(work, hardware, replace(settings, attention="plain"))
+            execution = plain
+        elif plain == replace(execution, fused=False):  # Or the kernel is worth its saving in memory.
+            slower = hosts.exchange(shared.once((is_slower, case), lambda: is_slower(*case)))
+            execution = plain if all(slower) else execution
     # Only what is far beyond the estimate's error is refused. The compiler has the last word.
     require(
         replace(execution, microbatches=execution.device_rows).bytes_per_device < 1.25 * hardware.memory,
@@ -67,5 +71,7 @@ def announce(bert: Bert, execution: cost.Execution) -> None:
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     log.info("Devices: %s%s, %s.", execution.hardware, processes, execution)
     if execution.hardware.platform != "cpu" and execution.bfloat16 and bert.config.attention_dropout:
-        log.info("Attention is not fused, since no fused kernel has dropout. To fuse it, turn that off.")
+        log.info(
+            "Attention is not fused, since no fused kernel has dropout. To fuse it: --attention-dropout 0."
+        )
     log.info("Model: %s.", bert)

@@ -13,7 +13,7 @@ def recipe(**settings):
 
 @pytest.mark.parametrize("size", ["base", "large"])
 def test_a_million_steps_give_the_papers_settings(size):
-    paper = recipe(size=size, steps=1_000_000)
+    paper = recipe(size=size, steps=1_000_000, recipe="paper")
     assert paper.batch_size == 256
     assert paper.optimizer == bj.OptimizerConfig(1_000_000, 1e-4, 10_000, 0.01, 0, 1, (0.9, 0.999), 1e-6)
     assert (paper.model.dropout, paper.model.attention_dropout, paper.model.norm_epsilon) == (0.1, 0.1, 1e-12)

@@ -60,3 +60,13 @@ def test_an_activation_with_weights_or_in_numpy_is_refused():
     bj.register_activation("in_numpy", np.sin)
     with pytest.raises(bj.UsageError, match=r"jax\.numpy"):
         sample_values("in_numpy")
+
+
+def test_gelu_in_bfloat16_is_exact_to_its_rounding():
+    x = jnp.linspace(-6, 6, 1001).astype(jnp.bfloat16)
+    tensor = torch.tensor(np.float32(x), requires_grad=True)
+    expected = torch.nn.functional.gelu(tensor)
+    expected.sum().backward()
+    values, slopes = jax.jit(lambda x: jax.jvp(bj.get_activation("gelu"), (x,), (jnp.ones_like(x),)))(x)
+    np.testing.assert_allclose(np.float32(values), expected.detach(), rtol=2**-7, atol=2**-7)
+    np.testing.assert_allclose(np.float32(slopes), tensor.grad, rtol=2**-8, atol=1e-5)

@@ -31,3 +31,11 @@ def test_the_sampled_loss_estimates_the_whole_one_and_scores_are_never_sampled()
     # The estimate of the softmax's denominator has no bias.
     np.testing.assert_allclose(np.log(np.exp(losses).mean(0)), whole, atol=0.03)
     assert losses.std(0).mean() > 0.05
+
+
+def test_an_accelerator_draws_the_same_sample_without_a_loop(monkeypatch):
+    sampler = Sampler(np.arange(1, 500), 64)
+    expected = sampler.draw(1, 2).tokens
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert "while" not in jax.jit(sampler.draw).lower(1, 2).as_text()
+    np.testing.assert_array_equal(sampler.draw(1, 2).tokens, expected)

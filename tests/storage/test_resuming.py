@@ -17,7 +17,7 @@ def test_what_is_unstated_is_the_runs_own_though_defaults_have_changed_and_field
     manifest = json.loads((folder / "run.json").read_text())
     del manifest["model"]["head_dropout"], manifest["optimizer"]["l2"], manifest["settings"]["keep"]
     (folder / "run.json").write_text(json.dumps(manifest))
-    monkeypatch.setitem(defaults.RECIPES, "paper", replace(defaults.RECIPES["fast"]))
+    monkeypatch.setitem(defaults.RECIPES, "standard", replace(defaults.RECIPES["fast"]))
     main(["pretrain", str(corpus.path), "--out", str(folder)])
     assert_trees_close(weights(folder), weights(run), 0)
     assert saved_steps(folder) == saved_steps(run)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import bertjax as bj
-from bertjax.model.attention import kernel_fault
+from benchmarks.abstract import AbstractStep
+from bertjax.model.kernel_trials import kernel_fault
 from bertjax.model.ops.kernels import cudnn
 from bertjax.system import runtime
-from bertjax.training.sharding import Layout
 from tests.helpers import lively_network
-from tests.training.abstract import chosen_execution, traced_step
+from tests.training.abstract import compiled_here
 from tests.training.gradients import gradients_of, packed_rows
 
 
@@ -40,8 +40,6 @@ def test_float32_gives_the_cpus_result_and_fused_bfloat16_nearly():
 @pytest.mark.parametrize(("seq_len", "dropout"), [(128, 0), (512, 0), (512, 0.1)])
 def test_the_papers_batch_fits_in_about_the_memory_that_is_planned(seq_len, dropout):
     settings = {"size": "base", "batch_size": 256, "seq_len": seq_len, "attention_dropout": dropout}
-    execution = chosen_execution(runtime.hardware(), **settings)
-    needed = runtime.bytes_needed(
-        traced_step(execution, Layout.of_all_hosts(execution.fsdp))[0].lower().compile()
-    )
+    step = AbstractStep(runtime.hardware(), **settings)
+    needed, execution = runtime.bytes_needed(compiled_here(step)), step.execution
     assert needed < execution.hardware.memory and execution.bytes_per_device == pytest.approx(needed, rel=0.2)

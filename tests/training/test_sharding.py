@@ -1,30 +1,31 @@
 import math
 import re
-from dataclasses import replace
 
 import jax
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
+from benchmarks.abstract import AbstractStep
 from bertjax.model.sizing import pretraining_parameters
 from bertjax.system import hardware
 from bertjax.training.sharding import AXES, Layout
 from tests.helpers import command, finish
-from tests.training.abstract import chosen_execution, traced_step
 
 
-def layout_of(execution):
+def lowered(step, platform):
+    """The program's text, and the step's state."""
+    execution = step.execution
     shape = execution.hardware.devices // execution.fsdp, execution.fsdp
-    return Layout(AbstractMesh(shape, AXES, (AxisType.Auto,) * 2))
+    traced, state = step.trace(Layout(AbstractMesh(shape, AXES, (AxisType.Auto,) * 2)))
+    return traced.lower(lowering_platforms=(platform,)).as_text(), state
 
 
 @pytest.mark.parametrize(("size", "chips"), [("base", 8), ("base", 256), ("large", 8), ("large", 256)])
 def test_the_whole_step_lowers_for_a_tpu_slice_with_its_state_divided(monkeypatch, size, chips):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    settings = {"size": size, "batch_size": 256, "seq_len": 512, "attention_dropout": 0, "fsdp": chips}
-    execution = chosen_execution(hardware.named(f"v5e-{chips}"), **settings)
-    step, state = traced_step(execution, layout_of(execution))
-    program = step.lower(lowering_platforms=("tpu",)).as_text()
+    settings = {"size": size, "batch_size": 256, "seq_len": 512, "fsdp": chips}
+    step = AbstractStep(hardware.named(f"v5e-{chips}"), **settings)
+    program, state = lowered(step, "tpu")
     assert f"mhlo.num_partitions = {chips}" in program
     assert "splash_mha_fwd" in program and "splash_mha_dkv" in program
     products = [line for line in program.splitlines() if "dot_general" in line]
@@ -33,15 +34,13 @@ def test_the_whole_step_lowers_for_a_tpu_slice_with_its_state_divided(monkeypatc
 
     held = sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in jax.tree.leaves(state))
     # Vectors stay whole. They are a thousandth of the weights.
-    assert 1 / chips < held / (12 * pretraining_parameters(execution.work.model)) < 1 / chips + 0.002
+    assert 1 / chips < held / (12 * pretraining_parameters(step.recipe.model)) < 1 / chips + 0.002
 
 
 def test_the_fast_recipe_lowers_for_a_pod_with_muon_shared_out(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    execution = chosen_execution(hardware.named("v5e-64"), size="mini", recipe="fast", batch_size=256, fsdp=8)
-    program = (
-        traced_step(execution, layout_of(execution), "muon")[0].lower(lowering_platforms=("tpu",)).as_text()
-    )
+    step = AbstractStep(hardware.named("v5e-64"), size="mini", recipe="fast", batch_size=256, fsdp=8)
+    program, _ = lowered(step, "tpu")
     assert "splash_mha_fwd" in program and "x30592x" not in program
     # 18 square matrices go to 16 chips, and 8 wide ones to 8.
     assert '"data"=4, "fsdp"=16' in program and re.search(r"sharding_constraint.*8x256x1024", program)
@@ -49,22 +48,19 @@ def test_the_fast_recipe_lowers_for_a_pod_with_muon_shared_out(monkeypatch):
 
 def test_the_whole_step_lowers_for_gpus(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    # JAX asks cuDNN for its version before it lowers that kernel.
-    execution = replace(
-        chosen_execution(hardware.named("h100-8"), size="mini", fsdp=2, accumulate=2), fused=False
-    )
-    program = traced_step(execution, layout_of(execution))[0].lower(lowering_platforms=("cuda",)).as_text()
+    # Plain, since JAX asks cuDNN for its version before it lowers that kernel.
+    step = AbstractStep(hardware.named("h100-8"), size="mini", fsdp=2, accumulate=2, attention="plain")
+    program, _ = lowered(step, "cuda")
+    # Only the tokens' table, and not those of positions and types, gets its gradient by a scatter.
+    scattered = set(re.findall(r"\}\) : \(tensor<(\d+)x256xf32>, tensor<[\dx]+xi32>", program))
+    assert scattered == {"30522"}
     assert "x30592xbf16>" in program and "all_gather" in program
 
 
 def test_the_program_does_not_grow_with_the_layers_of_a_deep_model():
     def products(layers):
-        execution = chosen_execution(hardware.named("v5e-8"), layers=layers)
-        return (
-            traced_step(execution, layout_of(execution))[0]
-            .lower(lowering_platforms=("tpu",))
-            .as_text()
-            .count("dot_")
+        return lowered(AbstractStep(hardware.named("v5e-8"), layers=layers, recipe="paper"), "tpu")[0].count(
+            "dot_"
         )
 
     assert products(24) == products(48) <= products(2)

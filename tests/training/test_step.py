@@ -8,6 +8,7 @@ import transformers
 
 import bertjax as bj
 from bertjax.batch import Batch, Targets
+from bertjax.model.ops.matmul import matmul
 from bertjax.objectives.job import Pretraining
 from bertjax.system import runtime
 from bertjax.training.loop import Trainer
@@ -193,3 +194,11 @@ def test_a_step_that_turns_out_not_to_fit_is_divided_further(monkeypatch):
     assert_trees_close(step.state.weights, whole.state.weights, 1e-5)
     with pytest.raises(bj.UsageError, match="not even one row"):
         first_step(rows=1)
+
+
+def test_an_accelerator_sums_a_biases_gradient_in_float32(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x, kernel = jnp.ones((4099, 2), jnp.bfloat16), jnp.ones((2, 2))
+    output, pull_back = jax.vjp(lambda bias: matmul(x, kernel, jnp.bfloat16, bias), jnp.zeros(2))
+    assert output.dtype == jnp.bfloat16
+    assert pull_back(jnp.ones_like(output))[0].tolist() == [4099, 4099]  # bfloat16 has no such number.

@@ -45,8 +45,8 @@ class Family(ABC):
     """What their files may hold that is no weight."""
 
     @abstractmethod
-    def embeddings(self, config: ModelConfig, rngs: nnx.Rngs) -> Any:
-        """A module from `Inputs` to [rows, length, width]. Its `tokens` are [vocabulary, width]."""
+    def embeddings(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
+        """A module from `Inputs` to [rows, length, width] in `hidden_type`. Its table is `tokens`."""
 
     @abstractmethod
     def layer(

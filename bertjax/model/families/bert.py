@@ -16,23 +16,25 @@ from bertjax.model.dropout import Noise, dropout, site
 from bertjax.model.families.base import Costs, Family
 from bertjax.model.layers import Dense, LayerNorm, all_positions, gather, initial_matrix
 from bertjax.model.ops.kernels import Kernel
+from bertjax.model.ops.matmul import hidden_type, lookup
 from bertjax.weights import Role
 
 
 class Embeddings(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.tokens = initial_matrix(config.vocab_size, config.width, rngs)
         self.positions = initial_matrix(config.max_positions, config.width, rngs)
         self.types = initial_matrix(config.type_vocab_size, config.width, rngs)
         self.norm = LayerNorm(config.width, config.norm_epsilon)
+        self.dtype = dtype
 
     def __call__(self, inputs: Inputs) -> Float[Array, "rows length width"]:
-        # Indexing would clamp an id that is out of range. `take` gives NaN, which cannot pass unseen.
-        return self.norm(
+        summed = (
             jnp.take(self.tokens[...], inputs.token_ids, axis=0)
-            + jnp.take(self.positions[...], inputs.positions, axis=0)
-            + jnp.take(self.types[...], inputs.type_ids, axis=0)
+            + lookup(self.positions[...], jnp.asarray(inputs.positions), self.dtype)
+            + lookup(self.types[...], jnp.asarray(inputs.type_ids), self.dtype)
         )
+        return self.norm(summed.astype(hidden_type(self.dtype)))
 
 
 class Layer(nnx.Module):
@@ -64,7 +66,7 @@ class Layer(nnx.Module):
         attended = self.attention(x, context, positions, sequence_ids, site(noise, 0))
         positions = all_positions(sequence_ids) if positions is None else positions
         x = self.attention_norm(x + dropout(attended, self.rate, site(noise, 1), positions))
-        transformed = self.down(self.activation(self.up(x)))
+        transformed = self.down(self.activation(self.up(x)).astype(x.dtype))
         return self.output_norm(x + dropout(transformed, self.rate, site(noise, 2), positions))
 
 
@@ -115,8 +117,8 @@ class BertFamily(Family):
     }
     buffers = "embeddings.position_ids", "embeddings.token_type_ids"
 
-    def embeddings(self, config: ModelConfig, rngs: nnx.Rngs) -> Embeddings:
-        return Embeddings(config, rngs)
+    def embeddings(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> Embeddings:
+        return Embeddings(config, dtype, rngs)
 
     def layer(
         self,

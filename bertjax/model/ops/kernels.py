@@ -11,7 +11,7 @@ from bertjax.model.layers import all_positions, visibility
 
 Heads = Float[Array, "rows length heads depth"]
 Kernel = Callable[[Heads, Heads, Heads, Int[Array, "rows length"], bool], Heads]
-"""From scaled queries, keys, values, sequence ids and whether it is causal."""
+"""From queries, keys, values, sequence ids and whether it is causal."""
 
 
 def _lengthened(arrays: tuple[Array, ...], multiple: int) -> list[Array]:
@@ -28,7 +28,7 @@ def splash(
     """For TPUs. With `interpret` it runs anywhere, slowly."""
     from jax.experimental.pallas.ops.tpu import splash_attention as pallas
 
-    *inputs, ids = _lengthened((query, key, value, sequence_ids), 128)
+    *inputs, ids = _lengthened((query * query.shape[-1] ** -0.5, key, value, sequence_ids), 128)
     length = ids.shape[1]
     block = next(size for size in (512, 384, 256, 128) if length % size == 0)
     mask = (pallas.CausalMask if causal else pallas.FullMask)((length, length))
@@ -49,9 +49,7 @@ def cudnn(
     """For NVIDIA GPUs from Ampere on. With `interpret`, XLA stands in for the library."""
     q, k, v, ids = _lengthened((query, key, value, sequence_ids), 8)
     mask = visibility(ids, all_positions(ids), causal)[:, None]
-    output = jax.nn.dot_product_attention(
-        q, k, v, mask=mask, scale=1.0, implementation="xla" if interpret else "cudnn"
-    )
+    output = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="xla" if interpret else "cudnn")
     return output[:, : query.shape[1]]
 
 

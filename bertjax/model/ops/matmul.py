@@ -1,4 +1,4 @@
-"""Matrix products in float32 or bfloat16. Arguments, results and gradients are float32 either way.
+"""Matrix products in float32 or bfloat16. A result has the type of the left operand.
 
 On a CPU, XLA uses bfloat16 instructions only for a float32 result and operands that lie in memory as
 written, the left one untransposed. Anything else runs in float32 at half the speed, and that includes
@@ -16,6 +16,11 @@ _TILE = 128
 """Accelerators' fast products need a multiple of this, which a vocabulary such as 30,522 is not."""
 
 
+def hidden_type(dtype: DTypeLike) -> DTypeLike:
+    """Of the arrays between products of that type. A CPU would only convert them back and forth."""
+    return jnp.float32 if jax.default_backend() == "cpu" else dtype
+
+
 def matmul(a: Array, b: Array, dtype: DTypeLike, bias: Array | None = None, *, flip_b: bool = False) -> Array:
     """`a @ b + bias`, or `a @ b.mT + bias` with `flip_b`. With a bias, both are plain matrices."""
 
@@ -24,12 +29,51 @@ def matmul(a: Array, b: Array, dtype: DTypeLike, bias: Array | None = None, *, f
         outputs = right.shape[-1]
         if right.ndim == 2 and outputs > 8 * _TILE and jax.default_backend() != "cpu":
             right = jnp.pad(right, [(0, 0), (0, -outputs % _TILE)])
-        product = jnp.matmul(a.astype(dtype), right, precision=precision)[..., :outputs].astype(jnp.float32)
-        return product if bias is None else product + bias
+        product = jnp.matmul(a.astype(dtype), right, precision=precision)[..., :outputs].astype(a.dtype)
+        return product if bias is None else _biased(product, bias)
 
     if dtype == jnp.float32:
         return plain(dtype, lax.Precision.HIGHEST)  # By default accelerators round float32 operands.
     return _cpu_matmul(a, b, bias, flip_b) if jax.default_backend() == "cpu" else plain(dtype)
+
+
+def lookup(table: Array, ids: Array, dtype: DTypeLike) -> Array:
+    """Rows of a small table. Indexing would clamp an id that is out of range, where this gives NaN."""
+    if jax.default_backend() == "cpu":
+        return jnp.take(table, ids, axis=0)
+    return _lookup_without_scatter(table, ids, dtype)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _lookup_without_scatter(table: Array, ids: Array, dtype: DTypeLike) -> Array:
+    return jnp.take(table, ids, axis=0)
+
+
+@_lookup_without_scatter.defjvp
+def _lookup_jvp(
+    dtype: DTypeLike, values: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # Its gradient is then a product. A scatter of every token into a few rows would take them in turn.
+    table, ids = values
+    one_hot = jax.nn.one_hot(ids, len(table), dtype=dtype)
+    return _lookup_without_scatter(table, ids, dtype), matmul(one_hot, tangents[0], dtype).astype(table.dtype)
+
+
+def _biased(x: Array, bias: Array) -> Array:
+    return x + bias if x.dtype == bias.dtype else _add_rounded(x, bias)
+
+
+@jax.custom_jvp
+def _add_rounded(x: Array, bias: Array) -> Array:
+    """In x's type, so that the product before it can take it in."""
+    return x + bias.astype(x.dtype)
+
+
+@_add_rounded.defjvp
+def _add_rounded_jvp(values: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # The bias's gradient is a sum over every token, which bfloat16 could not hold.
+    dx, dbias = tangents
+    return _add_rounded(*values), dx + jnp.broadcast_to(dbias, dx.shape).astype(dx.dtype)
 
 
 def _laid_out(x: Array) -> Array:

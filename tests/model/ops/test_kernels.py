@@ -1,3 +1,4 @@
+import time
 from functools import partial
 
 import jax
@@ -6,9 +7,15 @@ import pytest
 import torch
 
 import bertjax as bj
-from bertjax.model.attention import attend, kernel_fault
+from bertjax.config.settings import RunSettings
+from bertjax.model.attention import attend
+from bertjax.model.kernel_trials import kernel_fault
 from bertjax.model.ops.kernels import KERNELS
-from tests.helpers import assert_trees_close
+from bertjax.model.sizing import step_work
+from bertjax.system import hardware, runtime
+from bertjax.training.shared_work import SharedWork
+from bertjax.workflows import devices
+from tests.helpers import assert_trees_close, lively_bert
 from tests.training.gradients import gradients_of, packed_rows, small_network
 
 INTERPRETED = {platform: partial(kernel, interpret=True) for platform, kernel in KERNELS.items()}
@@ -56,3 +63,35 @@ def test_a_kernel_that_is_missing_or_wrong_is_found_out():
     assert kernel_fault(INTERPRETED["gpu"], config, 20) is None
     assert "differs from plain" in kernel_fault(across_sequences, config, 20)
     assert "interpret mode" in kernel_fault(KERNELS["tpu"], config, 20)
+
+
+def test_a_kernel_that_loses_to_plain_attention_is_not_used(monkeypatch):
+    def delayed(seconds):
+        def kernel(query, key, value, ids, causal):
+            jax.debug.callback(lambda: time.sleep(seconds))
+            return query + key + value
+
+        return kernel
+
+    monkeypatch.setattr(runtime, "hardware", lambda: hardware.named("v5e-1"))
+    monkeypatch.setattr(devices, "kernel_fault", lambda *_: None)
+    work = step_work(bj.model_config(width=16, heads=2, attention_dropout=0), 8, 128, 20)
+    for seconds, fused in (0, True), (0.3, False):
+        monkeypatch.setitem(KERNELS, "tpu", delayed(seconds))
+        assert devices.arrange(work, RunSettings(), SharedWork()).fused == fused
+
+
+def test_prediction_in_bfloat16_is_fused_on_an_accelerator(monkeypatch):
+    lengths = []
+
+    def kernel(query, *arguments):
+        lengths.append(query.shape[1])
+        return INTERPRETED["gpu"](query, *arguments)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setitem(KERNELS, "gpu", kernel)
+    bert, texts = lively_bert(layers=2), ["bada kile", "moni supo x y z"]
+    exact = bert.embed(texts, max_len=50)
+    assert not lengths
+    np.testing.assert_allclose(bert.embed(texts, max_len=50, precision="bfloat16"), exact, atol=0.05)
+    assert len(lengths) > 1  # The first was its trial.
