@@ -5,18 +5,26 @@
 #
 #   --spot                     Cheaper. After a preemption, the slice is created again and the run resumes.
 #   --project PROJECT          Default: gcloud's own.
+#   --env NAME                 Give the workers this exported variable. May be repeated.
+#                              HF_TOKEN, and a TFDS_DATA_DIR on gs://, go without asking.
+#   --stall-minutes N          Restart a run that logs no new step for this long. Default: 30.
+#   --internal-ips             No external addresses. Connect through Identity-Aware Proxy.
+#   --same-network             No external addresses. Connect directly, from within the slice's network.
 #   --runtime-version VERSION  The workers' image. Default: by the accelerator.
 #   --create-flag FLAG         Also passed to `gcloud compute tpus queued-resources create`. May be repeated.
-#   --dry-run                  Print the commands and run none.
+#   --dry-run                  Check the flags and print the commands, without the network.
 #
 # Ctrl-C saves the run and deletes the slice. If this terminal is lost, the run goes on, and the same command
 # follows it again. A slice deletes itself after half an hour without work.
 set -euo pipefail
+# shellcheck source=launch/environment.sh
+source "$(dirname "$0")/environment.sh"
+# shellcheck source=launch/slice.sh
+source "$ROOT/launch/slice.sh"
+# shellcheck source=launch/supervise.sh
+source "$ROOT/launch/supervise.sh"
 
-ROOT=$(cd "$(dirname "$0")/.." && pwd)
 PAUSE=${BERTJAX_PAUSE:-30} # Seconds between looks at the slice.
-MOST_FAILURES=4
-CONNECTION_LOST=255
 
 say() { echo "launch: $*" >&2; }
 refuse() {
@@ -24,8 +32,18 @@ refuse() {
   exit 2
 }
 
+# Only by name, since any user of a machine can read a command's arguments.
+add_variable() {
+  [[ $1 =~ ^[A-Za-z_][A-Za-z0-9_]*$ ]] || refuse "--env takes only a name. Export the variable first."
+  printenv "$1" >/dev/null || refuse "a variable that --env names is not set. Export it first."
+  variables+=("$1")
+}
+
 read_options() {
-  zone='' accelerator='' runtime='' project='' dry_run='' create_flags=(--async)
+  zone='' accelerator='' runtime='' project='' dry_run='' create_flags=() route=external stall_minutes=30
+  variables=()
+  [[ -z ${HF_TOKEN:-} ]] || variables+=(HF_TOKEN)
+  [[ ${TFDS_DATA_DIR:-} != gs://* ]] || variables+=(TFDS_DATA_DIR)
   while (($#)); do
     [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
     case $1 in
@@ -34,6 +52,10 @@ read_options() {
       --runtime-version) runtime=${2:-} && shift ;;
       --project) project=${2:-} && shift ;;
       --create-flag) create_flags+=("${2:-}") && shift ;;
+      --env) add_variable "${2:-}" && shift ;;
+      --stall-minutes) stall_minutes=${2:-} && shift ;;
+      --internal-ips) [[ $route == internal ]] || route=tunnel ;;
+      --same-network) route=internal ;;
       --spot) create_flags+=(--spot) ;;
       --dry-run) dry_run=yes ;;
       -h | --help) sed -n '2,/^set/s/^# \{0,1\}//p' "$0" && exit ;;
@@ -45,6 +67,8 @@ read_options() {
   done
   [[ $zone && $accelerator ]] || refuse "give --zone and --accelerator. See --help."
   [[ ${1:-} == pretrain || ${1:-} == finetune ]] || refuse "end with a pretrain or finetune command."
+  [[ $stall_minutes =~ ^[1-9][0-9]{0,5}$ ]] || refuse "--stall-minutes must be a whole number above 0."
+  [[ $route == external ]] || create_flags+=(--internal-ips)
   command=("$@")
   where=("--zone=$zone" ${project:+"--project=$project"} --quiet)
 
@@ -58,55 +82,64 @@ read_options() {
   [[ $runtime ]] || refuse "give --runtime-version for $accelerator, or a name such as v5e-16 or v4-32."
 }
 
-check_paths() {
-  local each flag=''
+read_out() {
+  local word previous=''
   out=''
-  for each in "${command[@]:1}"; do
-    if [[ $each == --* ]]; then
-      flag=${each%%=*}
-      [[ $each == *=* ]] || continue
-      each=${each#*=}
-    fi
-    case $flag in
-      --out) out=${each%/} ;;
-      '' | --init | --train | --dev)
-        [[ ! -e $each ]] || refuse "the workers cannot read $each. Copy it to a bucket, and give its gs:// path."
-        ;;
-    esac
+  for word in "${command[@]}"; do
+    [[ $previous != --out ]] || out=${word%/}
+    [[ $word != --out=* ]] || out=${word#--out=} out=${out%/}
+    previous=$word
   done
   [[ $out == gs://?* ]] || refuse "--out must be on gs://, since the workers' disks go with the slice."
 }
 
+in_checkout() { PYTHONPATH=$ROOT JAX_PLATFORMS=cpu "$@"; }
+
+python_with_bertjax() {
+  local python
+  for python in ${PYTHON:+"$PYTHON"} "${BERTJAX_VENV:-$ROOT/.venv}/bin/python" python3; do
+    in_checkout "$python" -c 'import bertjax.cli' 2>/dev/null && echo "$python" && return
+  done
+  return 1
+}
+
+# Sets `inputs`: the gs:// paths that the command reads, one a line.
+check_command() {
+  local python
+  if ! python=$(python_with_bertjax); then
+    if [[ $dry_run ]]; then
+      say "bertjax's flags are NOT checked, since it is not installed here."
+      return
+    fi
+    use_environment gcs
+    python=python
+  fi
+  inputs=$(in_checkout "$python" "$ROOT/launch/check.py" "${command[@]}") || exit 2
+}
+
+# With gcloud, which is logged in even where Python's libraries are not.
+check_bucket() {
+  local path bucket=${out#gs://}
+  while IFS= read -r path; do
+    [[ -z $path ]] || gcloud storage ls "$path" ${project:+"--project=$project"} </dev/null >/dev/null ||
+      refuse "$path does not exist, or you may not read it. Nothing was rented."
+  done <<<"$inputs"$'\n'"gs://${bucket%%/*}"
+}
+
 checksum() { printf '%s\0' "$@" | cksum | cut -d ' ' -f 1; }
 
-# tpus GROUP VERB ARGUMENT...: in the background, so that a signal is heeded at once.
-tpus() {
-  local words=(gcloud compute tpus "$@" "${where[@]}")
-  if [[ $dry_run ]]; then
-    printf '%q ' "${words[@]}"
-    echo
-  else
-    "${words[@]}" &
-    wait $!
-  fi
-}
-
-on_workers() { tpus tpu-vm ssh "$name" "--worker=$1" --ssh-flag=-oServerAliveInterval=30 "--command=$2"; }
-worker() { on_workers "$1" "bash $name/launch/worker.sh $2"; }
-slices() { tpus queued-resources list '--format=value(name.basename(),state.state)'; }
-delete() { tpus queued-resources delete "$name" --force; }
-
-# Waits out a lost network. Prints nothing if there is no such slice.
-state() {
-  local listed
-  until listed=$(slices); do sleep "$PAUSE"; done
-  awk -v name="$name" '$1 == name { print $2 }' <<<"$listed"
-}
-
+# Variables travel in the archive, over SSH. The start-up script is metadata, which a project's viewers can read.
 pack() {
+  local variable
   printf '%s\0' "${command[@]}" >"$scratch/arguments"
+  printf '%s\0' "$out" "$PAUSE" "$stall_minutes" >"$scratch/options"
+  for variable in ${variables[@]+"${variables[@]}"}; do
+    say "the workers get $variable."
+    printf '%s=%s\0' "$variable" "${!variable}"
+  done >"$scratch/variables"
   tar -czf "$scratch/checkout.tar.gz" --exclude=__pycache__ \
-    -C "$ROOT" bertjax launch setup.cfg pyproject.toml README.md -C "$scratch" arguments
+    -C "$ROOT" bertjax launch setup.cfg pyproject.toml README.md -C "$scratch" arguments options variables
+  chmod 600 "$scratch/checkout.tar.gz" # scp gives its copies the same mode.
   {
     echo '#!/usr/bin/env bash'
     printf 'set --'
@@ -116,89 +149,9 @@ pack() {
   } >"$scratch/startup.sh"
 }
 
-create() {
-  tpus queued-resources create "$name" "--node-id=$name" "--accelerator-type=$accelerator" \
-    "--runtime-version=$runtime" "--metadata-from-file=startup-script=$scratch/startup.sh" "${create_flags[@]}"
-}
-
-# Each step may be repeated, and leaves a run that is under way alone.
-train() {
-  local unpack="mkdir -p $name.new && tar -xzf $name.tar.gz -C $name.new && mv $name.new $name"
-  tpus tpu-vm scp "$scratch/checkout.tar.gz" "$name:$name.tar.gz" --worker=all &&
-    on_workers all "[ -d $name ] || { $unpack; } && bash $name/launch/worker.sh install" &&
-    worker all start && under_way=yes &&
-    worker all follow # The host that logs need not be worker 0.
-}
-
-count_failure() {
-  ((++failures < MOST_FAILURES)) && return
-  say "giving up after $failures failures in a row. The same command resumes the run."
-  exit 1
-}
-
-supervise() {
-  local now before='' failures=0 status=0 last started under_way=''
-  while true; do
-    now=$(state)
-    [[ $now == "$before" ]] || say "$name is ${now:-gone}."
-    before=$now
-    case $now in
-      '' | DELETING) say "it was deleted from elsewhere." && exit 1 ;;
-      SUSPENDING | SUSPENDED | FAILED)
-        if [[ $now == FAILED ]]; then count_failure; else failures=0; fi
-        say "creating it again."
-        under_way='' status=0
-        # A request that was preempted is never queued again by itself.
-        if delete; then create; fi
-        ;;
-      ACTIVE)
-        started=$SECONDS last=$status status=0
-        train || status=$?
-        ((status)) || return 0
-        # A preemption looks like any failure at first.
-        sleep "$PAUSE"
-        [[ $(state) == ACTIVE ]] || continue
-        if ((status == CONNECTION_LOST)) && [[ $under_way ]]; then
-          say "the connection is lost. The run goes on."
-          continue
-        fi
-        ((SECONDS - started < 1800)) || failures=0 last=0
-        # Status 2 is a mistake, or else a bucket that was out of reach for a while.
-        ((status != 2 || last != 2)) || exit 2
-        count_failure
-        say "trying again after status $status."
-        worker all stop || true
-        ;;
-    esac
-    sleep "$PAUSE"
-  done
-}
-
-clean_up() {
-  local status=$? listed child
-  set +e
-  trap '' INT TERM HUP PIPE
-  say "cleaning up." || exec >/dev/null 2>&1 # Ctrl-C also ends a `tee` that reads this.
-  for child in $(jobs -p); do kill "$child" 2>/dev/null; done
-  if listed=$(slices) && ! grep -q "^${name}[[:space:]]" <<<"$listed"; then
-    say "nothing is left to pay for."
-  else
-    if ((status)) && grep -q "^${name}[[:space:]]*ACTIVE" <<<"$listed"; then
-      say "letting the workers save."
-      worker all stop
-    fi
-    say "deleting $name."
-    if ! delete; then
-      say "IT MAY STILL COST MONEY. Delete it with: $(dry_run=yes delete)"
-      status=1
-    fi
-  fi
-  rm -rf "$scratch"
-  exit "$status"
-}
-
 read_options "$@"
-check_paths
+read_out
+check_command
 # The same command finds its slice again, and another with the same --out is told apart.
 family=bertjax-$(checksum "$out")
 name=$family-$(checksum "$accelerator" "${command[@]}")
@@ -223,9 +176,9 @@ existing=$(slices)
 existing=$(awk -v family="$family-" 'index($1, family) == 1 { print $1 }' <<<"$existing")
 [[ ! $existing || $existing == "$name" ]] ||
   refuse "the slice $existing writes to $out, under another command. Stop that, or delete the slice."
+[[ $existing ]] || check_bucket
 trap clean_up EXIT
 trap 'exit 130' INT
 trap 'exit 143' TERM
 trap 'trap - EXIT; rm -rf "$scratch"; exit 129' HUP
-[[ $existing ]] || create
 supervise
