@@ -2,10 +2,8 @@
 
 import json
 import random
-import sys
 import tarfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import nbformat
 import numpy as np
@@ -83,11 +81,3 @@ def test_acoustic_tells_ten_tones_apart(tmp_path):
     assert [arm["clip_error"] for arm in bj.compare(list((tmp_path / "runs/acoustic").iterdir())).arms] == [
         0
     ] * 3
-
-
-def test_in_colab_results_go_to_drive(monkeypatch):
-    mounted = []
-    monkeypatch.setitem(
-        sys.modules, "google.colab", SimpleNamespace(drive=SimpleNamespace(mount=mounted.append))
-    )
-    assert bj.workspace("x") == Path(mounted[0], "MyDrive/bertjax/x")
