@@ -40,10 +40,10 @@ create() {
 
 # Sets `state`: Google's own, or GONE, or UNKNOWN while Google is out of reach.
 look() {
-  local before=${state:-}
+  local before=${state:-} listed
   state=UNKNOWN
-  if slices >"$scratch/slices"; then
-    state=$(awk -v name="$name" '$1 == name { print $2 }' "$scratch/slices")
+  if listed=$(slices); then
+    state=$(awk -v name="$name" '$1 == name { print ($2 ? $2 : "STATE_UNSPECIFIED") }' <<<"$listed")
     state=${state:-GONE}
   fi
   [[ $state == "$before" ]] || say "$name is $state."

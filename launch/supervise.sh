@@ -22,14 +22,16 @@ give_up() {
 }
 
 request_slice() {
-  requesting=yes under_way='' granted='' last_status=0
-  if create 2>"$scratch/reason"; then
+  local reason
+  under_way='' granted='' last_status=0
+  requesting=yes
+  if reason=$(create 2>&1); then
     requesting=''
     look
     [[ $state != GONE ]] || after_refusal "none. The request was accepted, but is not listed."
   else
     requesting=''
-    after_refusal "$(<"$scratch/reason")"
+    after_refusal "$reason"
   fi
 }
 

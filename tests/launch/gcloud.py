@@ -58,10 +58,16 @@ def power_off(folder):
                 os.kill(int(path.name), signal.SIGKILL)
 
 
+def set_state(folder, state):
+    """At once, since a call may be killed or be read by another."""
+    (draft := folder / f"state-{os.getpid()}").write_text(state)
+    draft.replace(folder / "state")
+
+
 def suspend(folder, initiator="SERVICE"):
     """As a preemption does, or by USER the start of a deletion."""
     (folder / "value(state.stateInitiator)").write_text(initiator)
-    (folder / "state").write_text("SUSPENDING")
+    set_state(folder, "SUSPENDING")
     power_off(folder)
 
 
@@ -81,15 +87,15 @@ def advance(cloud, folder, state):
     if state == "DELETING":
         shutil.rmtree(folder)
     elif state == "SUSPENDING":
-        (folder / "state").write_text("SUSPENDED")
+        set_state(folder, "SUSPENDED")
     elif state in ("WAITING_FOR_RESOURCES", "PROVISIONING"):
         if (cloud / "provisioning").exists():
-            (folder / "state").write_text("PROVISIONING")
+            set_state(folder, "PROVISIONING")
         elif reason := next_line(cloud / "failures"):
             (folder / "value(state.failedData.error.message)").write_text(reason)
-            (folder / "state").write_text("FAILED")
+            set_state(folder, "FAILED")
         else:
-            (folder / "state").write_text("ACTIVE")
+            set_state(folder, "ACTIVE")
 
 
 def create(cloud, folder, options):
@@ -99,7 +105,7 @@ def create(cloud, folder, options):
         (folder / str(number)).mkdir()
     if options.internal_ips:
         (folder / "private").touch()
-    (folder / "state").write_text("WAITING_FOR_RESOURCES")
+    set_state(folder, "WAITING_FOR_RESOURCES")
     return on_worker(folder, 0, ["bash", script]).wait() if (cloud / "start-up").exists() else 0
 
 
@@ -109,7 +115,7 @@ def delete(folder, state, options):
     power_off(folder)
     if vars(options)["async"]:  # Its caller has just been powered off, and will not look again.
         return shutil.rmtree(folder)
-    (folder / "state").write_text("DELETING")
+    set_state(folder, "DELETING")
     return 0
 
 

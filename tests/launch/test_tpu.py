@@ -92,6 +92,7 @@ def cloud(tmp_path, monkeypatch, program):
     monkeypatch.setenv("HOME", str(tmp_path))
     for variable in "SSH_AUTH_SOCK", "PYTHON", *gcloud.LEFT_BEHIND:
         monkeypatch.delenv(variable, raising=False)
+    (tmp_path / "venv/installed-tpu,gcs").touch()  # These workers share it, and would race to create it.
     cloud.write("step", "0")
     cloud.python("true")
     program("gcloud", f'exec {sys.executable} -S {gcloud.__file__} "$@"')
@@ -201,6 +202,7 @@ def test_a_run_that_hangs_is_restarted_and_then_its_slice_is_deleted(cloud, monk
     assert status == 1 and "no new step for 5 minutes" in log and cloud.starts() == 2 and not cloud.slices()
 
 
+@pytest.mark.slow
 def test_a_silent_run_whose_steps_advance_is_left_alone(cloud, program):
     program(
         "python",
@@ -212,6 +214,7 @@ def test_a_silent_run_whose_steps_advance_is_left_alone(cloud, program):
     assert cloud.run(options=(*OPTIONS, "--stall-minutes=5"))[0] == 0 and cloud.starts() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["errors-create", "failures"])
 def test_a_shortage_of_chips_is_waited_out(cloud, file):
     cloud.write(file, *[NO_CAPACITY] * 4, "Internal error")
@@ -249,6 +252,17 @@ def test_a_slice_that_is_being_provisioned_is_deleted_as_soon_as_google_allows(c
     wait_until(lambda: len(cloud.calls("delete")) > 1, launcher)
     (cloud.folder / "provisioning").unlink()
     assert launcher.wait(100) == 143 and not cloud.slices()
+
+
+def test_a_slice_that_is_listed_without_a_state_is_not_taken_for_gone(cloud):
+    cloud.write("provisioning")
+    launcher = cloud.launch()
+    wait_until(cloud.slices, launcher)
+    while (state := cloud.slices()[0] / "state").read_text():
+        gcloud.set_state(state.parent, "")
+        time.sleep(0.2)
+    launcher.terminate()
+    assert launcher.wait(100) == 143 and len(cloud.calls("create")) == 1 and not cloud.slices()
 
 
 def test_leaving_before_the_slice_is_gone_prints_the_command_that_deletes_it(cloud):
