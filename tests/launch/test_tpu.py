@@ -312,12 +312,17 @@ def test_a_run_outlives_its_terminal_and_only_the_same_command_takes_it_up(cloud
     assert len(cloud.calls("create")) == 1 and not cloud.slices()
 
 
+def own_job(cloud):
+    """For a slice of another name, since its watchdog also sees the processes of tests that run beside it."""
+    return *JOB[:-1], f"gs://bucket{cloud.folder}"
+
+
 @pytest.mark.slow
 def test_a_slice_whose_launcher_is_gone_deletes_itself_once_idle(cloud, monkeypatch):
     monkeypatch.setenv("BERTJAX_PAUSE", "0.1")
     cloud.write("start-up")
     cloud.python("touch $CLOUD/up; sleep 10; touch $CLOUD/finished")
-    launcher = cloud.launch()
+    launcher = cloud.launch(*own_job(cloud))
     wait_until(lambda: cloud.count("up"), launcher)
     launcher.kill()
     assert cloud.empties() and cloud.count("finished")
@@ -328,7 +333,7 @@ def test_a_slice_whose_launcher_is_gone_deletes_itself_once_its_run_hangs(cloud,
     monkeypatch.setenv("BERTJAX_PAUSE", "0.1")
     cloud.write("start-up")
     cloud.python(SAVES_ON_SIGTERM.replace("sleep 100", "sleep 1000"))
-    launcher = cloud.launch(options=(*OPTIONS, "--stall-minutes=5"))
+    launcher = cloud.launch(*own_job(cloud), options=(*OPTIONS, "--stall-minutes=5"))
     wait_until(lambda: cloud.count("up-*") == 2, launcher)
     launcher.kill()
     assert cloud.empties() and cloud.count("saved-*") == 2
