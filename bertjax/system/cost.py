@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from bertjax.config.schema import ModelConfig
 from bertjax.config.settings import RunSettings
@@ -19,6 +20,20 @@ _CPU_CORE_FLOPS = 200e9
 _CPU_MICROBATCH_BYTES = 2**29
 """On a CPU, a microbatch that is larger than this and than the weights only costs memory."""
 _UNROLLED_LAYERS = 12
+
+
+class _Fit(NamedTuple):
+    """Bytes, as fitted to XLA's reports. A pair is for each unit of a layer's vectors, and for each score."""
+
+    looped: tuple[float, float]
+    bfloat16: tuple[float, float]
+    float32: tuple[float, float]
+    logit: float
+    stacked_parameter: float
+
+
+_CPU_FIT = _Fit((22, 8), (13.5, 6), (18.5, 7.3), logit=6.2, stacked_parameter=6.8)
+_GPU_FIT = _Fit((9.7, 7.4), (5.9, 4.7), (12.9, 7.9), logit=3.9, stacked_parameter=1.6)
 
 
 @dataclass(frozen=True)
@@ -73,17 +88,23 @@ class Execution:
         return 12 * self.work.parameters // self.fsdp
 
     @property
+    def _fit(self) -> _Fit:
+        """The CPU's figures are the larger, so they stand in where no compiler has been asked."""
+        fitted = self.hardware.platform == "gpu" and (self.bfloat16 or not self.scan)
+        return _GPU_FIT if fitted else _CPU_FIT
+
+    @property
     def activation_bytes(self) -> float:
-        """Of one microbatch. Here and in `bytes_per_device`, factors are fitted to XLA's figures on a CPU."""
-        model, length = self.work.model, self.work.length
-        per_unit, per_score = (22, 8) if self.scan else (13.5, 6) if self.bfloat16 else (18.5, 7.3)
+        """Of one microbatch."""
+        model, length, fit = self.work.model, self.work.length, self._fit
+        per_unit, per_score = fit.looped if self.scan else fit.bfloat16 if self.bfloat16 else fit.float32
         vectors = per_unit * self.work.layer_vectors
         scores = 2 * length if self.fused else per_score * self.work.attention_maps * length
         if self.remat:
             per_token = 4 * model.width * model.layers + vectors + 0.45 * scores
         else:
             per_token = model.layers * (vectors + scores)
-        return self.microbatch_rows * (length * per_token + 6.2 * self.work.row_logits)
+        return self.microbatch_rows * (length * per_token + fit.logit * self.work.row_logits)
 
     @property
     def bytes_per_device(self) -> int:
@@ -93,7 +114,8 @@ class Execution:
         gradients = 4 * (tables + layers / (self.fsdp if self.scan else 1))
         # Rounded or gathered, and kept for the backward pass.
         copies = 3.2 * weights if (self.bfloat16 or divided) and not self.remat else 0
-        stacked_and_summed = ((6.8 * layers if self.scan else 0) + (4 * weights if summed else 0)) / self.fsdp
+        stacked = self._fit.stacked_parameter * layers if self.scan else 0
+        stacked_and_summed = (stacked + (4 * weights if summed else 0)) / self.fsdp
         gathered_tables = tables * (9.7 if summed else 3.8) if divided else 0
         # Gradients grow while activations are freed, so the peak lies between the larger and their sum.
         peak = (gradients**2.5 + (self.activation_bytes + copies) ** 2.5) ** 0.4

@@ -123,8 +123,8 @@ def _assumptions(
             smallest < devices.devices
         ),
         f"The vocabulary has {guessed or 0:,} tokens. Give a prepared corpus or --vocab-size.": guessed,
-        f"Memory follows what XLA reports on a CPU. A step fits if it takes {cost.USABLE:.0%} of what JAX "
-        "may use, or less.": True,
+        f"Memory follows what XLA reports for {'an H100' if devices.platform == 'gpu' else 'a CPU'}. A step "
+        f"fits if it takes {cost.USABLE:.0%} of what JAX may use, or less.": True,
         "Starting, compiling, scoring, saving and preemptions are left out.": True,
         f"An hour of all {devices.devices} devices costs {settings.price or 0:g}.": settings.price
         is not None,
