@@ -27,7 +27,7 @@ def test_what_is_unstated_is_the_runs_own_though_defaults_have_changed_and_field
     ("flags", "message"),
     [
         ("--steps 10000", "steps=20, not 10000"),
-        ("--recipe fast", "recipe=paper, not fast"),
+        ("--recipe fast", "recipe=standard, not fast"),
         ("--size tiny", "layers=1, not 2; width=32, not 128"),
         ("--whole-word", "whole_word=False, not True"),
     ],

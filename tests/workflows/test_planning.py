@@ -10,6 +10,7 @@ from bertjax.cli import main
 from bertjax.system import hardware
 from tests.helpers import SMALL_RUN, command, finish, flags
 
+PAPER_ON_EIGHT_CHIPS = {"recipe": "paper", "batch_size": 256, "accelerator": "v5e-8"}
 CASES = {
     "tiny": (1, [{"size": "tiny"}]),
     "one device": (1, [{"size": "base", "batch_size": 8}, {"size": "mini", "precision": "float32"}]),
@@ -63,7 +64,7 @@ def test_the_papers_largest_batch_fits_on_any_device(accelerator, size):
 
 def test_what_memory_needs_is_chosen_unless_it_is_stated():
     def execution(**settings):
-        (phase,) = bj.plan(**{"batch_size": 256, "accelerator": "v5e-8"} | settings)["phases"]
+        (phase,) = bj.plan(**PAPER_ON_EIGHT_CHIPS | settings)["phases"]
         return phase["fsdp"], phase["accumulate"], phase["remat"], phase["fits"]
 
     assert execution(size="base") == (1, 1, False, True)

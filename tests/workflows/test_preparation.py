@@ -169,5 +169,5 @@ def test_a_table_and_wrapped_records_give_their_texts(tmp_path):
     (tmp_path / "a.txt").write_text("id,text\n1,good\n2,bad\n")
     (tmp_path / "a.json").write_text('{"message": "ok", "hits": [{"text": "good"}, {"text": "bad"}]}')
     for name in "a.txt", "a.json":
-        corpus = bj.prepare(tmp_path / name, valid=["Other text."], out=tmp_path / name[2:])
+        corpus = bj.prepare(tmp_path / name, valid=["bad good"], out=tmp_path / name[2:])
         assert texts(corpus) == ["good", "bad"]
