@@ -25,8 +25,8 @@ def check(name: str, *arguments: str) -> list[str]:
     if name == "pretrain":
         sources, model = first, flags["init"]
     else:
-        sources, model = [*flags["train"], *flags["dev"]], first
-    paths = [*source_paths(sources), *model_paths(model)]
+        sources, model = [*flags["train"], *flags["dev"], *flags["unlabelled"]], first
+    paths = [*source_paths(sources), *model_paths(model), *model_paths(flags["teacher"])]
     for module in parsed.modules:
         import_as_a_worker(module)
     if name == "pretrain":

@@ -104,6 +104,7 @@ def pretrain(
     *,
     out: str,
     init: str | None = None,
+    teacher: str | None = None,
     stated: Annotated[Stated, PretrainSettings],
     json: bool = False,
 ) -> None:
@@ -113,8 +114,9 @@ def pretrain(
         corpus: One or more corpora that prepare made, or sources to prepare with the defaults.
         out: The run's folder.
         init: Start from this model's weights: a run folder, a Hugging Face folder or a Hub name.
+        teacher: A pretrained model with the corpus's vocabulary, whose guesses are learnt too.
     """
-    _train(lambda: bj.pretrain(_paths(corpus), out=out, init=init, **stated), json)
+    _train(lambda: bj.pretrain(_paths(corpus), out=out, init=init, teacher=teacher, **stated), json)
 
 
 def plan(
@@ -123,6 +125,7 @@ def plan(
     *,
     out: str | None = None,
     init: str | None = None,
+    teacher: str | None = None,
     stated: Annotated[Stated, PlanSettings],
     json: bool = False,
 ) -> None:
@@ -132,10 +135,11 @@ def plan(
         corpus: What prepare made. Only its summary is read.
         out: Not used. It is here so that a pretrain command needs no other change.
         init: The model whose weights the run starts from.
+        teacher: The model whose guesses it learns.
     """
     from bertjax.workflows.planning import describe
 
-    result = bj.plan(_paths(corpus), out=out, init=init, **stated)
+    result = bj.plan(_paths(corpus), out=out, init=init, teacher=teacher, **stated)
     print(json_module.dumps(result) if json else describe(result))
 
 
@@ -147,6 +151,8 @@ def finetune(
     train: Annotated[list[str], tyro.conf.arg(metavar="FILE...")],
     dev: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FILE...")] = (),
     out: str,
+    teacher: str | None = None,
+    unlabelled: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FILE...")] = (),
     stated: Annotated[Stated, FinetuneSettings],
     json: bool = False,
 ) -> None:
@@ -157,11 +163,11 @@ def finetune(
         train: CSV, TSV, JSON, JSON Lines, Parquet or CoNLL files, a folder or glob, or tfds:NAME[:SPLIT].
         dev: Examples that choose the best epoch. Default: a tenth of --train is held out.
         out: The run's folder.
+        teacher: A model that is fine-tuned for the task. Its answers are learnt beside the labels.
+        unlabelled: More texts for the teacher to answer, as predict takes them.
     """
-    _train(
-        lambda: bj.finetune(model, task=task, train=train, dev=dev or None, out=out, **stated),
-        json,
-    )
+    data: dict[str, Any] = {"train": train, "dev": dev or None, "unlabelled": unlabelled or None}
+    _train(lambda: bj.finetune(model, task=task, out=out, teacher=teacher, **data, **stated), json)
 
 
 def evaluate(

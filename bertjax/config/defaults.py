@@ -72,7 +72,8 @@ def _against_memorising(epochs: float, steps: int, pretrained: bool) -> dict[str
 
 
 RECIPES = {
-    "standard": Method({"attention_dropout": 0.0}),  # No fused kernel has that dropout.
+    # No fused kernel has attention dropout.
+    "standard": Method({"attention_dropout": 0.0}, head_start=HeadStart()),
     "paper": Method(),
     "fast": Method(
         {
@@ -104,8 +105,10 @@ def make_recipe(
     start: ModelConfig | None,
     vocab_size: int | None = None,
     tokens: float = math.inf,
+    taught: bool = False,
 ) -> Recipe:
-    """`start` is the model whose weights the run begins with. The other two are the corpus's."""
+    """`start` is the model whose weights the run begins with. `vocab_size` and `tokens` are the corpus's."""
+    require(start or not settings.new_vocabulary, "--new-vocabulary needs --init, the model to move.")
     method, steps = RECIPES[settings.recipe], settings.steps
     # A short run gains more from many small steps than from the paper's 256 rows.
     batch_size = settings.batch_size or (32, 64, 128, 256)[bisect_left((20_000, 50_000, 100_000), steps)]
@@ -125,7 +128,7 @@ def make_recipe(
     rate = _peak_rate(values.get("optimizer"), model, steps, bool(start))
     defaults = {"lr": rate, "warmup_steps": min(steps // 10, 10_000)}
     optimizer = OptimizerConfig.given(defaults | _for(OptimizerConfig, values))
-    candidates = values.get("candidates", _candidates(model) if method.sampled_softmax else 0)
+    candidates = values.get("candidates", _candidates(model) if method.sampled_softmax and not taught else 0)
     candidates = candidates if candidates < model.vocab_size else 0
     head_start = None if start else method.head_start
     return Recipe(model, rows, optimizer, batch_size, head_start, candidates, *phase2)
@@ -237,12 +240,13 @@ def _model(
     if start is None:
         return _sized(settings.size or "tiny", {"max_positions": max(512, longest)} | changes)
 
+    start = replace(start, layers=settings.layers or start.layers)
     asked = _sized(settings.size, changes) if settings.size else replace(start, **changes)
     for name in _SHAPE:
         require(
             getattr(asked, name) == getattr(start, name),
             f"the --init model has {name}={getattr(start, name)}, not {getattr(asked, name)}. "
-            "Its shape cannot change: leave out --size and the shape's flags.",
+            "Only --layers can change its shape: leave out --size and the shape's other flags.",
         )
     require(
         longest <= start.max_positions,

@@ -164,9 +164,11 @@ class _Essentials(Settings):
     size: Size | None = None
     """The model's shape. Default: tiny, or the shape of --init."""
     recipe: RecipeName = "standard"
-    """standard is the paper's without attention dropout. fast takes far less time. All give a plain BERT."""
+    """standard is the paper's from a better start. fast learns more in less time. All give a plain BERT."""
     steps: int = 10_000
     """Length of the run."""
+    new_vocabulary: bool = False
+    """Move the --init model to the corpus's vocabulary."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +178,7 @@ class _Shape(Settings):
     activation: str | None = None
     """gelu (default), gelu_tanh, relu, relu2, leaky_relu, leaky_relu:SLOPE, tanh, sigmoid or silu."""
     layers: int | None = None
-    """Replaces the size's number of layers."""
+    """Replaces the size's number of layers. With --init, its lowest are kept, or all are repeated."""
     width: int | None = None
     """Replaces the size's hidden width."""
     heads: int | None = None
@@ -415,6 +417,8 @@ class _Finetuning(LabelSettings):
     keep_overlap: bool = False
     """Train even on examples that have a dev example's tokens, as published benchmarks do."""
 
+    layers: int | None = None
+    """Keep only this many of the model's lowest layers, or repeat them to have more."""
     bilstm: bool = False
     """Put a two-layer BiLSTM between the encoder and the head."""
     features: Sequence[int] = ()
@@ -433,7 +437,7 @@ class _Finetuning(LabelSettings):
 
     def _check(self) -> None:
         super()._check()
-        self._within("stride save_every", 1)
+        self._within("stride save_every layers", 1)
         self._within("epochs", 1, 10_000)
         self._within("batch_size", 1, 2**16)
         self._within("max_len", MIN_SEQ_LEN, MAX_SEQ_LEN)

@@ -70,7 +70,8 @@ def ablate(call: _Ablate, given: Stated) -> Results:
         else:
             for name in arms:  # So that a mistake shows before any text is prepared.
                 running.recipe(name)
-            running.text = open_corpus(corpus, folder, init, start.tokenizer if start else None, shared=True)
+            kept = start.tokenizer if start and not settings.new_vocabulary else None
+            running.text = open_corpus(corpus, folder, init, kept, shared=True)
         seeds = list(range(settings.seed, settings.seed + (settings.seeds or (1 if grid else 3))))
         seeds = stored["seeds"] if stored and not stated.keys() & {"seed", "seeds"} else seeds
         name = "Study" if isinstance(study, Mapping) else as_path(study).stem

@@ -1,10 +1,13 @@
 """A model's parameters and a step's arithmetic, from its shape alone."""
 
+from dataclasses import replace
 from functools import partial
 
 from bertjax.config.schema import ModelConfig
 from bertjax.model.families.catalog import family_of
+from bertjax.model.network import abstract_network
 from bertjax.system.cost import Work
+from bertjax.weights import Role, weights_of
 
 
 def encoder_parameters(model: ModelConfig) -> int:
@@ -40,3 +43,22 @@ def step_work(
         row_logits=predicted * (candidates or model.vocab_size),
         row_flops=training_flops(model, length, predicted, read, candidates),
     )
+
+
+def with_teacher(work: Work, teacher: ModelConfig, predicted: int) -> Work:
+    """It runs only forwards, which is a third of training."""
+    return replace(
+        work,
+        frozen_parameters=pretraining_parameters(teacher),
+        row_logits=work.row_logits + predicted * teacher.vocab_size,
+        row_flops=work.row_flops + training_flops(teacher, work.length, predicted, predicted) // 3,
+    )
+
+
+def muon_flops(model: ModelConfig) -> int:
+    """Each of five iterations takes a hidden matrix's Gram matrix, squares it, and multiplies back."""
+    weights, role = weights_of(abstract_network(replace(model, layers=1), [])), family_of(model).role
+    shapes = [
+        sorted(weight.shape) for name, weight in weights.items() if role(name, weight) is Role.HIDDEN_MATRIX
+    ]
+    return model.layers * 5 * sum(2 * short**2 * (2 * long + short) for short, long in shapes)

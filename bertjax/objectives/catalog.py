@@ -1,12 +1,14 @@
 """The objectives by name. A run's are joined by plus signs, as in mlm+nsp."""
 
+from dataclasses import replace
+
 from bertjax.config.defaults import Needs
-from bertjax.config.recipes import Phase
+from bertjax.config.recipes import Phase, Recipe
 from bertjax.config.schema import ModelConfig
 from bertjax.errors import require
 from bertjax.model.heads import HEADS
 from bertjax.model.network import Network
-from bertjax.model.sizing import step_work
+from bertjax.model.sizing import muon_flops, step_work, with_teacher
 from bertjax.objectives.base import Objective, WordObjective
 from bertjax.objectives.left_to_right import LeftToRight
 from bertjax.objectives.masked_words import MaskedWords
@@ -77,11 +79,20 @@ def objective_of(network: Network) -> str:
     return "+".join(built_in + own) if own or built_in == ["mlm"] else DEFAULT
 
 
-def work_of(model: ModelConfig, phase: Phase) -> Work:
+def work_of(model: ModelConfig, phase: Phase, teacher: ModelConfig | None = None) -> Work:
     """A step of the phase."""
     rows, objectives = phase.rows, objectives_in(phase.rows.objective).values()
     read = sum(objective.positions_read(rows) for objective in objectives)
     predicted = sum(
         objective.positions_read(rows) for objective in objectives if issubclass(objective, WordObjective)
     )
-    return step_work(model, phase.batch_size, rows.seq_len, read, predicted, phase.candidates)
+    work = step_work(model, phase.batch_size, rows.seq_len, read, predicted, phase.candidates)
+    return with_teacher(work, teacher, predicted) if teacher else work
+
+
+def works_of(recipe: Recipe, teacher: ModelConfig | None = None) -> list[Work]:
+    """A step of each phase, with its optimizer's arithmetic."""
+    works = [work_of(recipe.model, phase, teacher) for phase in recipe.phases]
+    if recipe.optimizer.optimizer != "muon":
+        return works
+    return [replace(work, optimizer_flops=muon_flops(recipe.model)) for work in works]

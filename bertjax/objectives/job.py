@@ -10,6 +10,7 @@ from bertjax.model.dropout import Noise
 from bertjax.model.network import Network
 from bertjax.objectives.batches import Rows
 from bertjax.objectives.catalog import is_own
+from bertjax.objectives.distillation import Student, taught_loss
 from bertjax.objectives.sampled_softmax import Sampler
 from bertjax.training.job import Job, Measures, Randomness, sample_losses
 
@@ -39,13 +40,16 @@ class Pretraining(Job):
         noise = None if randomness is None else Noise.for_step(*randomness)
         sample = self.sampler.draw(*randomness[:2]) if self.sampler and randomness else None
         positions = {head: targets.positions for head, targets in batch.targets.items()}
-        hidden, objectives = network.for_heads(batch.inputs, positions, noise), self.source.objectives
-        return {
-            head: objectives[head].measure(
-                network.heads[head], hidden[head], network.encoder, targets, sample
-            )
-            for head, targets in batch.targets.items()
-        }
+        hidden = network.for_heads(batch.inputs, positions, noise)
+        measures = {}
+        for head, targets in batch.targets.items():
+            objective, outputs = self.source.objectives[head], (hidden[head], network.encoder)
+            if head == "mlm" and randomness and isinstance(network, Student):
+                teachers = network.teacher(batch.inputs, {head: targets.positions})[head]
+                measures[head] = {"loss": taught_loss(network.heads[head](*outputs, None), teachers, targets)}
+            else:
+                measures[head] = objective.measure(network.heads[head], *outputs, targets, sample)
+        return measures
 
     def combine(self, network: Network, measures: Measures, batch: Batch) -> Measures:
         return measures | {

@@ -23,6 +23,7 @@ _DATA = {
     "corpus": "another corpus",
     "train": "other --train data",
     "dev": "other dev data",
+    "unlabelled": "other --unlabelled text",
     "start": "another MODEL",
     "activation_values": "another function under the activation's name",
     "first_loss": "another model, loss or score",
@@ -56,8 +57,7 @@ def settings_of(run: Json | None, kind: type[Kind], stated: Json) -> Kind:
 def conflicts(run: Json, kind: type[Settings], stated: Json) -> list[str]:
     """In words, where what is stated is not what the run was started with."""
     fixed, asked = _fixed(run, kind), dict(stated)
-    if "recipe" in run["settings"]:
-        fixed["recipe"] = run["settings"]["recipe"]
+    fixed |= {name: run["settings"][name] for name in ("recipe", "new_vocabulary") if name in run["settings"]}
     if asked.get("size") in SIZES and asked["size"] != run["settings"].get("size"):
         asked = dict(zip(("layers", "width"), SIZES[asked["size"]], strict=True)) | asked
     if isinstance(asked.get("candidates"), int) and asked["candidates"] >= run["model"]["vocab_size"]:
@@ -120,6 +120,6 @@ def _same(name: str, before: Any, now: Any) -> bool:
 def _change(name: str, before: Any, now: Any) -> str:
     if name in _DATA:
         return _DATA[name]
-    if name == "init":
-        return "no --init" if before is None else "--init" if now is None else "another --init"
+    if name in ("init", "teacher"):
+        return f"no --{name}" if before is None else f"--{name}" if now is None else f"another --{name}"
     return f"{name}={before}, not {now}"

@@ -20,6 +20,8 @@ _CPU_CORE_FLOPS = 200e9
 _CPU_MICROBATCH_BYTES = 2**29
 """On a CPU, a microbatch that is larger than this and than the weights only costs memory."""
 _UNROLLED_LAYERS = 12
+_MOVED_BYTES_PER_SCORE = 28
+"""To and from an accelerator's memory, if attention is not fused."""
 
 
 class _Fit(NamedTuple):
@@ -52,6 +54,10 @@ class Work:
     """In a layer: how many scores each pair of tokens has."""
     row_logits: int
     row_flops: int
+    optimizer_flops: int = 0
+    """In its matrix products, which the devices share out."""
+    frozen_parameters: int = 0
+    """A teacher's."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +90,8 @@ class Execution:
 
     @property
     def state_bytes(self) -> int:
-        """Weights and Adam's two moments, on each device."""
-        return 12 * self.work.parameters // self.fsdp
+        """Weights, Adam's two moments and any frozen weights, on each device."""
+        return (12 * self.work.parameters + 4 * self.work.frozen_parameters) // self.fsdp
 
     @property
     def _fit(self) -> _Fit:
@@ -152,14 +158,21 @@ class Execution:
         return ", ".join(name for name, present in features.items() if present)
 
     def seconds(self, utilisation: float) -> float | None:
-        """Its arithmetic, empty rows and recomputation included, and then its exchange of gradients."""
+        """Arithmetic (empty rows and recomputation too), moving attention's scores, sending gradients."""
         if not self.peak_flops:
             return None
-        flops = self.microbatches * self.microbatch_rows * self.work.row_flops * (4 / 3 if self.remat else 1)
-        exchanges = 0 if self.hardware.devices == 1 else self.microbatches if self.fsdp > 1 else 1
+        work, devices = self.work, self.hardware.devices
+        rows = self.microbatches * self.microbatch_rows * (4 / 3 if self.remat else 1)
+        flops = rows * work.row_flops + work.optimizer_flops / devices
+        scores = 0 if self.fused else rows * work.model.layers * work.attention_maps * work.length**2
+        exchanges = 0 if devices == 1 else self.microbatches if self.fsdp > 1 else 1
         # Each of a weight's four bytes is sent twice.
-        sent = exchanges * 8 * self.work.parameters
-        return flops / (self.peak_flops * utilisation) + sent / LINK_BYTES_PER_SECOND
+        sent = exchanges * 8 * work.parameters
+        return (
+            flops / (self.peak_flops * utilisation)
+            + scores * _MOVED_BYTES_PER_SCORE / self.hardware.bandwidth
+            + sent / LINK_BYTES_PER_SECOND
+        )
 
 
 def choose(work: Work, hardware: Hardware, settings: RunSettings) -> Execution:

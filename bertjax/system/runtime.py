@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from bertjax.config.schema import Precision
 from bertjax.system.files import cache_folder
-from bertjax.system.hardware import Hardware, peak_flops
+from bertjax.system.hardware import Hardware, with_makers_figures
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _reusing = threading.Lock()
@@ -29,7 +29,9 @@ def hardware() -> Hardware:
         os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
     )
     name = "CPU" if device.platform == "cpu" else device.device_kind
-    return Hardware(name, device.platform, memory, peak_flops(name), _has_bfloat16(), jax.device_count())
+    return with_makers_figures(
+        Hardware(name, device.platform, memory, None, _has_bfloat16(), jax.device_count())
+    )
 
 
 def bytes_needed(compiled: jax.stages.Compiled) -> int:

@@ -11,13 +11,15 @@ from bertjax.config.settings import RunSettings
 from bertjax.errors import require
 from bertjax.messages import log
 from bertjax.model.kernel_trials import is_slower, kernel_fault
-from bertjax.model.network import Network, abstract_network
-from bertjax.model.ops.kernels import KERNELS
+from bertjax.model.network import Network, abstract_network, with_precision
+from bertjax.model.ops.kernels import KERNELS, Kernel
+from bertjax.objectives.distillation import Student
 from bertjax.system import cost, hosts, runtime
 from bertjax.training.job import Job
 from bertjax.training.loop import Trainer
 from bertjax.training.sharding import Layout
 from bertjax.training.shared_work import SharedWork
+from bertjax.weights import weights_of
 
 
 def arrange(work: cost.Work, settings: RunSettings, shared: SharedWork) -> cost.Execution:
@@ -56,15 +58,28 @@ def network_options(execution: cost.Execution) -> dict[str, Any]:
 
 
 def trainer_for(
-    execution: cost.Execution, job: Job, like: Network, shared: SharedWork, losses: Hashable
+    execution: cost.Execution,
+    job: Job,
+    like: Network,
+    shared: SharedWork,
+    losses: Hashable,
+    teacher: Network | None = None,
 ) -> Trainer:
     """For a twin of the network `like`. `losses` is whatever else the job's measures depend on."""
-    heads, activation = tuple(like.heads), like.encoder.activation
-    network = abstract_network(
-        execution.work.model, heads, activation=activation, **network_options(execution)
-    )
-    layout, kind = Layout.of_all_hosts(execution.fsdp), (execution, heads, losses)
-    return Trainer(network, job, layout, execution.microbatches, shared=shared, kind=kind)
+    heads, options = tuple(like.heads), network_options(execution)
+    network = abstract_network(execution.work.model, heads, activation=like.encoder.activation, **options)
+    layout, kind, frozen = Layout.of_all_hosts(execution.fsdp), (execution, heads, losses), {}
+    if teacher:
+        network = Student(network, with_precision(teacher, options["dtype"], _kernel_for(teacher, execution)))
+        frozen = {f"teacher.{name}": weight for name, weight in weights_of(teacher).items()}
+    return Trainer(network, job, layout, execution.microbatches, frozen=frozen, shared=shared, kind=kind)
+
+
+def _kernel_for(teacher: Network, execution: cost.Execution) -> Kernel | None:
+    """The student's, if it works for the teacher's heads too."""
+    kernel = network_options(execution)["kernel"]
+    faults = kernel and hosts.exchange(kernel_fault(kernel, teacher.encoder.config, execution.work.length))
+    return kernel if kernel and not any(faults) else None
 
 
 def announce(bert: Bert, execution: cost.Execution) -> None:

@@ -16,6 +16,7 @@ from bertjax.config.settings import FinetuneSettings
 from bertjax.data.finetuning.batching import Epochs
 from bertjax.data.finetuning.examples import Example, chunks, fingerprint
 from bertjax.data.finetuning.units import Unit
+from bertjax.errors import require
 from bertjax.messages import log
 from bertjax.model.activations import remembered
 from bertjax.model.families.catalog import family_of
@@ -34,7 +35,8 @@ from bertjax.weights import Weights, weights_of, with_weights
 from bertjax.workflows.devices import announce, arrange, trainer_for
 from bertjax.workflows.kept_heads import kept_head
 from bertjax.workflows.labelled_data import Examples, read_examples, task_from_settings
-from bertjax.workflows.starts import initial_weights, weights_fingerprint
+from bertjax.workflows.starts import at_depth, initial_weights, weights_fingerprint
+from bertjax.workflows.teachers import TaskTeacher, marks_of, task_teacher
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,21 @@ class _Finetune(FinetuneSettings):
     """Examples that choose the best epoch. Default: a tenth of `train` is held out."""
     out: PathLike
     """The run's folder."""
+    teacher: PathLike | Bert | None = None
+    """A model that is fine-tuned for the task. Its answers are learnt beside the labels."""
+    unlabelled: Any = None
+    """More texts for the teacher to answer, as `predict` takes them."""
 
 
 @takes(_Finetune)
 def finetune(call: _Finetune, stated: Stated) -> Bert:
     """Fine-tune a model, or resume the run that is in `out`. Returns the best epoch's model."""
+    require(
+        call.teacher is not None or call.unlabelled is None, "--unlabelled needs a --teacher to label it."
+    )
+    data, folder = (call.train, call.dev), as_path(call.out)
     return run_finetuning(
-        call.model, call.task, call.train, call.dev, as_path(call.out), stated, SharedWork()
+        call.model, call.task, *data, folder, stated, SharedWork(), call.teacher, call.unlabelled
     )
 
 
@@ -68,6 +78,8 @@ def run_finetuning(
     folder: Path,
     stated: Stated,
     shared: SharedWork,
+    teacher: PathLike | Bert | None = None,
+    unlabelled: Any = None,
 ) -> Bert:
     stated = resuming.stated_in(stated)
     get_task(task_name)  # So that a mistake shows before a model is fetched.
@@ -85,13 +97,19 @@ def run_finetuning(
         else:
             recipe, task = None, task_from_settings(task_name, start.tokenizer, start.config, settings)
         examples = hosts.together(lambda: read_examples(task, train, dev, settings, learnt=bool(stored)))
-        return _train(start, origin, examples, settings, folder, recipe, shared)
+        taught = hosts.together(lambda: task_teacher(teacher, unlabelled, examples, settings))
+        if stored:
+            runs.require_same(folder, marks_of(taught))
+        return _train(
+            at_depth(start, settings.layers), origin, examples, taught, settings, folder, recipe, shared
+        )
 
 
 def _train(
     start: Bert,
     origin: str,
     examples: Examples,
+    teacher: TaskTeacher | None,
     settings: FinetuneSettings,
     folder: Path,
     recipe: FinetuneRecipe | None,
@@ -108,6 +126,8 @@ def _train(
 
     data = {"train": fingerprint(training), "dev": fingerprint(held)}
     units = shared.once((task, data["train"]), lambda: _units(task, shape, training))
+    if teacher:
+        units = units + hosts.together(lambda: teacher.units(task, shape, training, settings))
     epochs = Epochs(units, settings.batch_size, settings.epochs, settings.seed, shape.width)
     if not recipe:
         optimizer = finetune_optimizer(settings, shape, epochs.per_epoch * settings.epochs)
@@ -118,7 +138,7 @@ def _train(
     execution = arrange(step_work(shape, rows, length, read=slots), settings, shared)
     network = abstract_network(shape, [task.head], activation=activation)
     job = Finetuning(task, units, epochs, rows)
-    marks: dict[str, Any] = {"start": origin} | data
+    marks: dict[str, Any] = {"start": origin} | data | marks_of(teacher)
     if job.own:
         marks["first_loss"] = job.sample_losses(network)
     runs.open_run(folder, recipe, network, task.tokenizer, start.longest, settings, **marks)

@@ -62,9 +62,7 @@ def read_examples(
     if not learnt:
         _require_readable("the training data", training, tokenizer)
         task = task_for(replace(task.learn(training), seen_columns=tuple(sorted(found.columns))), tokenizer)
-    # What is cut off cannot tell two examples apart. Only single texts are cut at a fixed length.
-    cut = task.head == "sequence" and task.config.pair is False
-    limit = task.config.max_len - tokenizer.frame.size(pair=False) if cut else None
+    limit = compared_length(task)
     if dev is None:
         subjects = list(map(task.subject, training))
         training, held = hold_out(
@@ -83,6 +81,12 @@ def read_examples(
         log.info(f"Left out {read}, which have the tokens of a dev example.")
     _announce(task, training, held, "held-out" if dev is None else "dev")
     return Examples(task, training, held, overlapping)
+
+
+def compared_length(task: LabelledTask) -> int | None:
+    """What is cut off cannot tell two examples apart. Only single texts are cut at a fixed length."""
+    cut = task.head == "sequence" and task.config.pair is False
+    return task.config.max_len - task.tokenizer.frame.size(pair=False) if cut else None
 
 
 def _require_readable(name: str, examples: list[Example], tokenizer: Tokenizer) -> None:

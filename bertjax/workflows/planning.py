@@ -16,7 +16,7 @@ from bertjax.data.sources.finding import Sources, as_list, is_name
 from bertjax.errors import require
 from bertjax.model.activations import Activation
 from bertjax.model.sizing import encoder_parameters, pretraining_parameters
-from bertjax.objectives.catalog import DEFAULT, needs_of, objective_of, work_of
+from bertjax.objectives.catalog import DEFAULT, needs_of, objective_of, works_of
 from bertjax.system import cost, hardware, runtime
 from bertjax.system.files import PathLike, as_path
 
@@ -33,6 +33,8 @@ class _Plan(PlanSettings):
     """Not used. It is here so that a call of `pretrain` needs no other change."""
     init: "PathLike | Bert | None" = None
     """The model whose weights the run starts from."""
+    teacher: "PathLike | Bert | None" = None
+    """The model whose guesses it learns."""
     activation: str | Activation | None = None  # type: ignore[assignment]
 
 
@@ -43,15 +45,16 @@ def plan(call: _Plan, stated: Stated) -> dict[str, Any]:
     devices = hardware.named(settings.accelerator) if settings.accelerator else runtime.hardware()
     start, objective = _start(call.init)
     summary = _summary(call.corpus)
-    known = settings.vocab_size or (start.vocab_size if start else summary.get("vocab_size"))
-    recipe = make_recipe(
-        settings, needs_of(settings.objective or objective), start, known, summary.get("tokens", math.inf)
-    )
+    teacher, _ = _start(call.teacher)
+    kept = None if settings.new_vocabulary else start or teacher
+    known = settings.vocab_size or (kept.vocab_size if kept else summary.get("vocab_size"))
+    needs = needs_of(settings.objective or objective)
+    recipe = make_recipe(settings, needs, start, known, summary.get("tokens", math.inf), taught=bool(teacher))
     model = recipe.model
 
     phases: list[dict[str, Any]] = []
-    for phase in recipe.phases:
-        execution, steps = cost.choose(work_of(model, phase), devices, settings), len(phase.steps)
+    for phase, work in zip(recipe.phases, works_of(recipe, teacher), strict=True):
+        execution, steps = cost.choose(work, devices, settings), len(phase.steps)
         seconds = execution.seconds(settings.utilisation)
         require(seconds, f"the speed of {devices.name} is not known. Name an --accelerator like it.")
         phases.append(
@@ -64,7 +67,7 @@ def plan(call: _Plan, stated: Stated) -> dict[str, Any]:
             }
             | {"bytes_per_device": execution.bytes_per_device, "fits": execution.fits}
             | {
-                "flops": steps * phase.batch_size * execution.work.row_flops,
+                "flops": steps * (phase.batch_size * work.row_flops + work.optimizer_flops),
                 "hours": steps * (seconds or 0) / 3600,
             }
         )

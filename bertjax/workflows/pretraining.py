@@ -24,21 +24,24 @@ from bertjax.model.activations import Activation, activation_name, get_activatio
 from bertjax.model.families.catalog import family_of
 from bertjax.model.head_start import with_head_start
 from bertjax.model.network import Network, abstract_network
+from bertjax.model.transplant import with_vocabulary
 from bertjax.objectives.batches import Rows, held_out_rows
-from bertjax.objectives.catalog import DEFAULT, needs_of, objective_of, objectives_in, work_of
+from bertjax.objectives.catalog import DEFAULT, needs_of, objective_of, objectives_in, works_of
 from bertjax.objectives.job import SCORES, Pretraining
 from bertjax.objectives.sampled_softmax import Sampler
 from bertjax.storage import resuming, runs
 from bertjax.storage.resuming import Json
 from bertjax.system import cost, hosts, runtime
 from bertjax.system.files import PathLike, as_path
+from bertjax.tokenization.tokenizer import Tokenizer
 from bertjax.training import checkpoint
 from bertjax.training.fit import Run, Stage
 from bertjax.training.shared_work import SharedWork
 from bertjax.weights import Weights, weights_of, with_weights
 from bertjax.workflows.corpora import open_corpus
 from bertjax.workflows.devices import announce, arrange, network_options, trainer_for
-from bertjax.workflows.starts import initial_weights, weights_fingerprint
+from bertjax.workflows.starts import at_depth, initial_weights, weights_fingerprint
+from bertjax.workflows.teachers import require_pretraining_teacher
 
 _WARNED_DAYS = 14
 
@@ -52,15 +55,16 @@ class _Pretrain(PretrainSettings):
     """The run's folder."""
     init: PathLike | Bert | None = None
     """A model whose weights to start from."""
+    teacher: PathLike | Bert | None = None
+    """A pretrained model with the corpus's vocabulary, whose guesses are learnt too."""
     activation: str | Activation | None = None  # type: ignore[assignment]
 
 
 @takes(_Pretrain)
 def pretrain(call: _Pretrain, stated: Stated) -> Bert:
     """Pretrain a model, or resume the run that is in `out`. `activation` may be a function."""
-    return run_pretraining(
-        call.corpus, as_path(call.out), call.init, with_named_activation(stated), SharedWork()
-    )
+    folder, stated = as_path(call.out), with_named_activation(stated)
+    return run_pretraining(call.corpus, folder, call.init, stated, SharedWork(), taught_by=call.teacher)
 
 
 def with_named_activation(settings: Mapping[str, Any]) -> Json:
@@ -76,6 +80,7 @@ def run_pretraining(
     stated: Json,
     shared: SharedWork,
     recipe: Recipe | None = None,
+    taught_by: PathLike | Bert | None = None,
 ) -> Bert:
     """A new run takes `recipe` if there is one, and else that which the settings give."""
     runtime.set_up()
@@ -83,7 +88,7 @@ def run_pretraining(
     with runs.claimed(folder):
         stored = runs.resumed(folder, runs.PRETRAINING, PretrainSettings, stated)
         settings = resuming.settings_of(stored, PretrainSettings, stated)
-        start = None if init is None else hosts.together(lambda: load(init))
+        start, teacher = _loaded(init), _loaded(taught_by)
         origin, tokenizer = (weights_fingerprint(start), start.tokenizer) if start else (None, None)
         start_len = start.longest if start else 0
         if stored:
@@ -98,14 +103,21 @@ def run_pretraining(
             tokenizer = hosts.together(lambda: runs.tokenizer_of(folder, stored)) if origin else None
         elif recipe is None:  # So that a mistake shows before any text is prepared.
             _require_used(settings, recipe_for(settings, start))
-        text = open_corpus(corpus, folder, init or folder, tokenizer, shared=True)
-        recipe, tokenizer = recipe or recipe_for(settings, start, text), tokenizer or text.tokenizer
+        if settings.new_vocabulary:
+            tokenizer = None
+        elif teacher and not tokenizer:
+            tokenizer = teacher.tokenizer
+        text = open_corpus(corpus, folder, init or taught_by or folder, tokenizer, shared=True)
+        recipe, tokenizer = recipe or recipe_for(settings, start, text, teacher), tokenizer or text.tokenizer
+        if teacher:
+            require_pretraining_teacher(teacher, recipe, tokenizer)
         if stored and "activation" not in stated:
             activation = runs.activation_of(folder, stored)
         else:
             activation = activation_for(recipe, start, stated)
         network = abstract_network(recipe.model, objectives_in(recipe.rows.objective), activation=activation)
-        executions = [arrange(work_of(recipe.model, phase), settings, shared) for phase in recipe.phases]
+        works = works_of(recipe, teacher.config if teacher else None)
+        executions = [arrange(work, settings, shared) for work in works]
         size, vocabulary = recipe.candidates, recipe.model.vocab_size
         counts = shared.once((text.fingerprint, vocabulary), lambda: Statistics(text.train, vocabulary))
         sampler = shared.once((counts, size), lambda: Sampler(counts.tokens, size)) if size else None
@@ -116,13 +128,14 @@ def run_pretraining(
             for phase in recipe.phases
         ]
         marks: Json = {"corpus": text.fingerprint, "init": origin}
+        marks["teacher"] = teacher and weights_fingerprint(teacher)
         if own_losses := jobs[0].sample_losses(network):
             marks["first_loss"] = own_losses
         runs.open_run(folder, recipe, network, tokenizer, start_len, settings, **marks)
 
         announce(Bert(network, tokenizer), executions[0])
         stages = [
-            _stage(phase, execution, job, network, text, settings, shared)
+            _stage(phase, execution, job, network, teacher, text, settings, shared)
             for phase, execution, job in zip(recipe.phases, executions, jobs, strict=True)
         ]
         _announce(recipe, executions, checkpoint.latest_step(folder) if hosts.is_first() else 0)
@@ -138,17 +151,26 @@ def run_pretraining(
             role_of=family_of(recipe.model).role,
             scored_on=_scored_on(text, recipe.phases[-1], settings),
         )
-        weights, result = run.fit(partial(_first_weights, network, recipe, counts, start, shared))
+        weights, result = run.fit(partial(_first_weights, network, recipe, counts, start, tokenizer, shared))
     lengths = [phase.rows.seq_len for phase in recipe.phases]
     bert = Bert(with_weights(network, weights), tokenizer, None, lengths[-1], max(start_len, *lengths))
     bert.summary = {"parameters": bert.parameters} | dict.fromkeys(SCORES) | result
     return bert
 
 
-def recipe_for(settings: PretrainSettings, start: Bert | None, text: Corpus | None = None) -> Recipe:
+def _loaded(model: PathLike | Bert | None) -> Bert | None:
+    return None if model is None else hosts.together(lambda: load(model))
+
+
+def recipe_for(
+    settings: PretrainSettings, start: Bert | None, text: Corpus | None = None, teacher: Bert | None = None
+) -> Recipe:
     objective = settings.objective or (objective_of(start.network) if start else DEFAULT)
-    corpus = (None if start else len(text.tokenizer), text.summary["tokens"]) if text else ()
-    return make_recipe(settings, needs_of(objective), start.config if start else None, *corpus)
+    needs, shape = needs_of(objective), start.config if start else None
+    if text is None:
+        return make_recipe(settings, needs, shape)
+    vocab_size = len(text.tokenizer) if settings.new_vocabulary or not start else None
+    return make_recipe(settings, needs, shape, vocab_size, text.summary["tokens"], taught=bool(teacher))
 
 
 def activation_for(recipe: Recipe, start: Bert | None, stated: Json) -> Activation:
@@ -170,19 +192,28 @@ def _scored_on(text: Corpus, last: Phase, settings: PretrainSettings) -> str:
 
 
 def _first_weights(
-    network: Network, recipe: Recipe, counts: Statistics, start: Bert | None, shared: SharedWork
+    network: Network,
+    recipe: Recipe,
+    counts: Statistics,
+    start: Bert | None,
+    tokenizer: Tokenizer,
+    shared: SharedWork,
 ) -> Weights:
-    seed = recipe.rows.seed
-    weights = initial_weights(network, seed, weights_of(start.network) if start else {})
-    if recipe.head_start is None:
-        return weights
+    seed, model = recipe.rows.seed, recipe.model
 
     def vectors(width: int) -> np.ndarray:
         return shared.once(
             (counts, width, seed), lambda: counts.word_vectors(width, np.random.default_rng(seed))
         )
 
-    weights = with_head_start(weights, recipe.model, recipe.head_start, counts.tokens, vectors)
+    known = weights_of(at_depth(start, model.layers).network) if start else {}
+    if start and start.tokenizer != tokenizer:
+        known = with_vocabulary(known, family_of(model).token_table, start.tokenizer, tokenizer, vectors)
+    elif not recipe.head_start:
+        return initial_weights(network, seed, known)
+    weights = initial_weights(network, seed, known)
+    if recipe.head_start:
+        weights = with_head_start(weights, model, recipe.head_start, counts.tokens, vectors)
     # Another processor's linear algebra would round them otherwise.
     return hosts.first_hosts(weights)
 
@@ -192,13 +223,16 @@ def _stage(
     execution: cost.Execution,
     job: Pretraining,
     network: Network,
+    teacher: Bert | None,
     text: Corpus,
     settings: PretrainSettings,
     shared: SharedWork,
 ) -> Stage:
     objective, length, rows = phase.rows.objective, phase.rows.seq_len, job.source
     held_out, sample = held_out_rows(text, objective, length), held_out_sample(settings, phase.batch_size)
-    trainer = trainer_for(execution, job, network, shared, (objective, job.sampler))
+    trainer = trainer_for(
+        execution, job, network, shared, (objective, job.sampler), teacher.network if teacher else None
+    )
     epochs = len(phase.steps) * phase.batch_size / rows.per_epoch
     shape = f"{len(phase.steps):,} steps of {phase.batch_size} x {length} tokens ({epochs:,.2f} epochs)"
     log.info(f"Then: {shape}, {execution}." if phase.steps.start else f"Training: {objective}, {shape}.")

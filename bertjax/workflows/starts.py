@@ -1,14 +1,16 @@
 """The weights that a run starts from."""
 
 import hashlib
+from dataclasses import replace
 
 import jax
 import numpy as np
 
 from bertjax.bert import Bert
 from bertjax.messages import log
-from bertjax.model.network import Network, random_weights
-from bertjax.weights import Weights, weights_of
+from bertjax.model.network import Network, abstract_network, random_weights
+from bertjax.model.transplant import with_layers
+from bertjax.weights import Weights, weights_of, with_weights
 
 
 def weights_fingerprint(bert: Bert) -> str:
@@ -16,6 +18,16 @@ def weights_fingerprint(bert: Bert) -> str:
     for _, array in sorted(weights_of(bert.network).items()):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
+
+
+def at_depth(bert: Bert, layers: int | None) -> Bert:
+    """The model with that many layers, if it is told any."""
+    if layers is None or layers == bert.config.layers:
+        return bert
+    config = replace(bert.config, layers=layers)
+    network = abstract_network(config, bert.network.heads, activation=bert.network.encoder.activation)
+    known = with_layers(weights_of(bert.network), bert.config.layers, config.layers)
+    return replace(bert, network=with_weights(network, initial_weights(network, 0, known)))
 
 
 def initial_weights(network: Network, seed: int, known: Weights) -> Weights:

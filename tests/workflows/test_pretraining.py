@@ -3,6 +3,7 @@ import json
 import random
 import shutil
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -83,7 +84,7 @@ def test_two_phases_are_one_run_that_resumes_in_either(corpus, tmp_path):
 def test_a_known_device_gets_its_utilisation_logged_and_a_trace_on_request(
     corpus, tmp_path, monkeypatch, messages
 ):
-    monkeypatch.setattr(runtime, "peak_flops", lambda _: 1e10)
+    monkeypatch.setattr(runtime, "with_makers_figures", lambda device: replace(device, peak_flops=1e10))
     bj.pretrain(corpus, out=tmp_path, profile=True, **SMALL_RUN)
     planned, last = bj.plan(corpus, **SMALL_RUN), read_records(tmp_path)[-1]
     assert last["mfu"] == pytest.approx(last["tokens_per_second"] * planned["flops"] / (20 * 8 * 32) / 1e10)
