@@ -42,7 +42,7 @@ TABLE = {
 OTHERS = {
     "QQP": glue("QQP", 1),
     "QNLI": glue("QNLI", 10),
-    "WikiGold": Task("ner", "ner/wikigold", None, 10, "f1"),
+    "WikiGold": Task("ner", "ner/wikigold/wikigold.conll.txt", None, 10, "f1"),
 }
 """To show that a recipe was not tuned to the table alone."""
 TASKS = TABLE | OTHERS
