@@ -24,13 +24,12 @@ from pathlib import Path
 
 import numpy as np
 
-from bertjax.model.sizing import training_flops
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it runs from a bare checkout.
 
 import bertjax as bj
 from bertjax.data.corpus.prepared import Split
 from bertjax.data.sources.demo import demo_text
+from bertjax.model.sizing import training_flops
 from bertjax.tokenization.vocabulary import train_tokenizer
 
 VOCAB_SIZE = 30_522

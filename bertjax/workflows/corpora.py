@@ -48,6 +48,7 @@ def open_corpus(
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
         raise UsageError(
             f"{corpus.path} was tokenized with another vocabulary ({len(corpus.tokenizer):,} tokens) than "
-            f"the model's ({len(tokenizer):,}). Prepare it again with --tokenizer {name}."
+            f"the model's ({len(tokenizer):,}). Prepare it again with --tokenizer {name}, or move the "
+            "model to its vocabulary: pretrain with --init and --new-vocabulary."
         )
     return corpus

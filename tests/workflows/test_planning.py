@@ -56,6 +56,15 @@ def test_hours_and_cost_follow_from_the_arithmetic_and_the_assumptions():
     assert 1 < result["hours"] / bj.plan(**paper, accelerator="v5e-16", utilisation=0.5)["hours"] < 16
 
 
+def test_muon_and_plain_attention_cost_what_they_do():
+    def step(**settings):
+        return bj.plan(size="base", batch_size=256, seq_len=512, steps=1, accelerator="h100", **settings)
+
+    assert step(optimizer="muon")["flops"] - step()["flops"] == pytest.approx(1.6e12, rel=0.05)
+    # benchmarks/compiled.py models 63.1 ms against 40.5.
+    assert step(recipe="paper")["hours"] / step()["hours"] == pytest.approx(1.56, rel=0.2)
+
+
 @pytest.mark.parametrize("accelerator", ["t4", "v3-8", "v5e-1", "l4", "h100", "v6e-256"])
 @pytest.mark.parametrize("size", ["base", "large"])
 def test_the_papers_largest_batch_fits_on_any_device(accelerator, size):
