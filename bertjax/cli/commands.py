@@ -91,7 +91,7 @@ def prepare(
         sources: Files, folders, globs, corpora to join, tfds:NAME[:SPLIT], or demo: for the built-in text.
         out: The folder to create.
         valid: Text to score on. Default: about 5% of the documents are held out.
-        tokenizer: Reuse the vocabulary of this model, corpus or vocab.txt. Default: train one.
+        tokenizer: Reuse the vocabulary of this model, corpus or tokenizer's file. Default: train one.
     """
     corpus = bj.prepare(_paths(sources), out=out, valid=_paths(valid), tokenizer=tokenizer, **stated)
     if json:

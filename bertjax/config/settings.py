@@ -49,11 +49,13 @@ def _require_encoding(name: str) -> None:
 @dataclass(frozen=True, kw_only=True)
 class PrepareSettings(Settings):
     vocab_size: int | None = None
-    """Size of the WordPiece vocabulary to train. Default: up to 30,522, as the text allows."""
+    """Size of the vocabulary to train. Default: up to 30,522, as the text allows."""
     cased: bool = False
     """Keep letter case in a trained vocabulary."""
     mecab: bool = False
     """Split Japanese into words with MeCab before training a vocabulary."""
+    bpe: bool = False
+    """Train a byte-level BPE vocabulary, to which no text is unknown, in place of WordPiece."""
     encoding: str = "utf-8"
     """The encoding of the source files."""
     text_field: str | None = None
@@ -74,6 +76,7 @@ class PrepareSettings(Settings):
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
         self._within("workers", 1, 1024)
+        require(not (self.bpe and self.mecab), "--mecab goes with WordPiece. Leave out it or --bpe.")
         require(all(name.strip("./") for name in self.exclude), "each pattern in exclude must name files.")
         _require_encoding(self.encoding)
         require(
