@@ -107,20 +107,18 @@ class Bert:
     def fill_mask(self, text: str, top_k: int = 5) -> list[Guess] | list[list[Guess]]:
         """The `top_k` likeliest tokens for [MASK] in `text`, best first, as transformers gives them.
 
+        [MASK] stands for the model's own mask token, however that is spelt.
         Each has `token_str`, `token` (its id), `score` and `sequence`. Several masks give a list each.
         """
         require("mlm" in self.network.heads, "this model has no masked-word head. Pretrain it with --init.")
         require(isinstance(text, str), f"fill_mask takes one text, not a {type(text).__name__}.")
         require(isinstance(top_k, int) and top_k > 0, f"top_k must be at least 1, not {top_k!r}.")
         tokenizer = self.tokenizer
-        first, *rest = tokenizer.encode(re.split(rf"\[MASK\]|{re.escape(tokenizer.specials.mask)}", text))
-        require(rest, "the text has no [MASK] in it.")
-        opening, _, closing, _ = tokenizer.frame
-        ids, masks = [*opening, *first], []
-        for part in rest:
-            masks.append(len(ids))
-            ids += [tokenizer.special_id("mask"), *part]
-        ids += closing
+        words = tokenizer.encode_masked(text)
+        places = [place for place, token in enumerate(words) if token == tokenizer.special_id("mask")]
+        require(places, "the text has no [MASK] in it.")
+        ids = list(tokenizer.frame.around(words).token_ids)
+        masks = [len(tokenizer.frame.opening) + place for place in places]
         limit = self.config.max_positions
         require(len(ids) <= limit, f"the text has {len(ids)} tokens, and the model takes {limit}.")
         self._warn_if_untrained(len(ids))
@@ -132,16 +130,14 @@ class Bert:
         guesses = [
             [
                 {
-                    "token_str": tokenizer.vocabulary[token],
+                    "token_str": tokenizer.decode([token]),
                     "token": token,
                     "score": float(row[token]),
-                    "sequence": tokenizer.decode(
-                        [*ids[len(opening) : mask], token, *ids[mask + 1 : -len(closing)]]
-                    ),
+                    "sequence": tokenizer.decode([*words[:place], token, *words[place + 1 :]]),
                 }
                 for token in tokens[np.argsort(-row[tokens])].tolist()
             ]
-            for mask, row, tokens in zip(masks, scores, likeliest, strict=True)
+            for place, row, tokens in zip(places, scores, likeliest, strict=True)
         ]
         return guesses if len(guesses) > 1 else guesses[0]
 

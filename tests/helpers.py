@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import shutil
@@ -186,3 +187,30 @@ def saved_steps(run):
 
 def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def toy_pipeline(kind):
+    """A tokenizer of transformers over `toy_text`: RoBERTa's for "bpe", and XLM-R's for "unigram"."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    if kind == "unigram":
+        pieces = [
+            *(f"▁{word}" for word in WORDS),
+            *"▁abcdefghijklmnopqrstuvwxyzのはがきょうé.,?'()<>/",
+            "le,",
+            "▁(",
+        ]
+        scored = [(piece, -1 - number / 10) for number, piece in enumerate(pieces)]
+        return transformers.XLMRobertaTokenizer([*((token, 0.0) for token in specials), *scored])
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    learner.train_from_iterator([toy_text(20), "a    b \n\n" * 99], trainer)
+    model = json.loads(learner.to_str())["model"]
+    mask = transformers.AddedToken("<mask>", lstrip=True, special=True)
+    return transformers.RobertaTokenizer(model["vocab"], list(map(tuple, model["merges"])), mask_token=mask)

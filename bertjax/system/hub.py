@@ -10,9 +10,17 @@ from bertjax.errors import UsageError, require
 from bertjax.system.files import PathLike, as_path
 
 
+def name_and_revision(model: PathLike) -> tuple[str, str | None]:
+    name, _, revision = os.fspath(model).partition("@")
+    return name, revision or None
+
+
 def model_folder(model: PathLike, files: Sequence[str]) -> Path:
-    """The folder of that name or, for a Hub name, one that holds whichever of `files` the model has."""
-    path, name = as_path(model), os.fspath(model)
+    """The folder of that name or, for a Hub name, one that holds whichever of `files` the model has.
+
+    NAME@REVISION pins a branch, a tag or a commit.
+    """
+    path, (name, revision) = as_path(model), name_and_revision(model)
     if path.exists():
         require(path.is_dir(), f"{path} is a file. Give the model's folder.")
         return path
@@ -23,9 +31,9 @@ def model_folder(model: PathLike, files: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(files)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
     except Exception as error:  # Its errors, and those of its HTTP library, share no narrower base.
         reason = str(error).strip().splitlines()[0]
         raise UsageError(
-            f"{name} is not a folder, and the Hugging Face Hub did not give it: {reason}"
+            f"{model} is not a folder, and the Hugging Face Hub did not give it: {reason}"
         ) from None

@@ -124,16 +124,18 @@ class Span(LabelledTask):
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         offsets, found, passage_start = encoded.notes
         candidates, nothing = [], []
+        blank = offsets[:, 0] == offsets[:, 1]  # Some tokenizers have tokens for spaces and line breaks.
         for (tokens, own), logits in zip(found, outputs, strict=True):
             chances = softmax(logits.T)
             nothing.append((logits[0].sum(), chances[0, 0] * chances[1, 0]))
-            if not own:
+            if blank[own.start : own.stop].all():
                 continue
             # As in the released code, an answer starts in the window that shows the most around its start.
             shift = passage_start - tokens.start
             starts = np.arange(own.start, own.stop)[:, None]
             ends = np.minimum(starts + np.arange(MAX_ANSWER_TOKENS), tokens[-1])
             sums = logits[starts + shift, 0] + logits[ends + shift, 1]
+            sums[blank[starts] | blank[ends]] = -np.inf
             best = np.unravel_index(sums.argmax(), sums.shape)
             first, last = starts[best[0], 0], ends[best]
             candidates.append((sums[best], chances[0, first + shift] * chances[1, last + shift], first, last))

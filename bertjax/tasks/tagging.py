@@ -195,12 +195,13 @@ def _words(example: Example, tokens: Located) -> tuple[np.ndarray, np.ndarray]:
     if not text.isascii():  # Where words are not set apart, any piece may begin one.
         for place in np.flatnonzero(~begins):
             start = offsets[place, 0]
-            begins[place] = start >= offsets[place - 1, 1] and bool(
-                _UNSPACED.search(text, start - 1, start + 1)
-            )
+            apart = offsets[place - 1, 0] < offsets[place - 1, 1] <= start
+            begins[place] = apart and bool(_UNSPACED.search(text, start - 1, start + 1))
     firsts = np.flatnonzero(begins)
     lasts = np.append(firsts[1:], len(offsets))[: len(firsts)] - 1
-    return firsts, np.stack([offsets[firsts, 0], offsets[lasts, 1]], 1)
+    spans = np.stack([offsets[firsts, 0], offsets[lasts, 1]], 1)
+    kept = spans[:, 0] < spans[:, 1]  # Some tokenizers have tokens for spaces and line breaks.
+    return firsts[kept], spans[kept]
 
 
 def _tag(given: Any, numbered: Sequence[str]) -> str:

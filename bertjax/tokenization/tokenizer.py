@@ -1,4 +1,4 @@
-"""BERT's WordPiece tokenizer, stored as the files that transformers reads."""
+"""BERT's WordPiece tokenizer or any other, stored as the files that transformers reads."""
 
 import hashlib
 import json
@@ -21,6 +21,8 @@ from bertjax.messages import log
 from bertjax.system.files import PathLike, write_json
 from bertjax.tokenization.framing import Frame
 from bertjax.tokenization.mecab import Mecab
+from bertjax.tokenization.pipeline import Pipeline
+from bertjax.tokenization.words import Joins, without_spaces, word_numbers
 
 CONTINUATION = "##"
 MAX_WORD_CHARACTERS = 100
@@ -41,7 +43,7 @@ class Specials(NamedTuple):
 
 
 class AddedToken(NamedTuple):
-    """A token that is matched before WordPiece runs, as from transformers' `add_tokens`."""
+    """A token that is matched before a text is cut into words, as from transformers' `add_tokens`."""
 
     content: str
     special: bool = False
@@ -87,30 +89,44 @@ class Tokenizer:
     """Whether a special token that is written in a text is read as punctuation and letters."""
     type_ids: bool = field(default=True, compare=False)
     """Whether a pair's second text is marked as the second segment."""
+    pipeline: Pipeline | None = None
+    """A tokenizer of another kind than BERT's. It has its own rules for case, accents, words and frames."""
 
     def __len__(self) -> int:
         return len(self.vocabulary)
 
     def __repr__(self) -> str:
-        return f"Tokenizer({len(self):,} tokens, {'lower-cased' if self.lowercase else 'cased'})"
+        kind = self.pipeline.kind if self.pipeline else "lower-cased" if self.lowercase else "cased"
+        return f"Tokenizer({len(self):,} tokens, {kind})"
 
     @cached_property
     def ids(self) -> dict[str, int]:
         return {token: number for number, token in enumerate(self.vocabulary)}
 
     def special_id(self, role: str) -> int:
-        """That of pad, unk, cls, sep or mask."""
-        return self.ids[getattr(self.specials, role)]
+        """That of pad, unk, cls, sep or mask. If no text is unknown to it, unk's is -1."""
+        token = getattr(self.specials, role)
+        return self.ids[token] if token else -1
 
     @property
     def special_ids(self) -> list[int]:
-        return [self.ids[token] for token in (*self.specials, *(a.content for a in self.added if a.special))]
+        return [self.ids[token.content] for token in self._added_and_special if token.special]
 
     @cached_property
     def frame(self) -> Frame:
-        """`[CLS] A [SEP]` and `[CLS] A [SEP] B [SEP]`."""
+        """For BERT, `[CLS] A [SEP]` and `[CLS] A [SEP] B [SEP]`."""
+        if self.pipeline:
+            frame = self.pipeline.frame
+            return frame._replace(marks_second=frame.marks_second and self.type_ids)
         cls, sep = (self.special_id("cls"),), (self.special_id("sep"),)
         return Frame(opening=cls, between=sep, closing=sep, marks_second=self.type_ids)
+
+    @cached_property
+    def joins(self) -> Joins:
+        """Which tokens are parts of one word."""
+        if self.pipeline:
+            return self.pipeline.joins(self.vocabulary)
+        return Joins.by_prefix(self.vocabulary, CONTINUATION)
 
     @property
     def dtype(self) -> np.dtype:
@@ -121,7 +137,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Equal for two tokenizers exactly when they are equal."""
         rules = self.lowercase, self.strip_accents, self.split_cjk, self.specials, self.added
-        words = self.cut_long_words, self.mecab
+        words = [self.pipeline.fingerprint] if self.pipeline else [self.cut_long_words, self.mecab]
         return hashlib.sha256(json.dumps([self.vocabulary, *rules, *words]).encode()).hexdigest()[:16]
 
     @cached_property
@@ -139,7 +155,7 @@ class Tokenizer:
     def _added_and_special(self) -> list[AddedToken]:
         return [
             *self.added,
-            *(AddedToken(special, special=True, normalized=False) for special in self.specials),
+            *(AddedToken(special, special=True, normalized=False) for special in self.specials if special),
         ]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -149,6 +165,15 @@ class Tokenizer:
         if len(texts) < 4 and sum(map(len, texts)) < 1000:  # Waking the library's threads would take longer.
             return [backend.encode(text).ids for text in texts]
         return [encoding.ids for encoding in backend.encode_batch_fast(texts)]
+
+    def encode_masked(self, text: str) -> list[int]:
+        """The same for one text in which [MASK] stands for the mask token, however that is spelt."""
+        mask = self.specials.mask
+        reader = self._for_models
+        if self.split_specials:
+            reader = _Reader(self, [t for t in self._added_and_special if not t.special or t.content == mask])
+        (spaced,) = reader.spaced([text.replace(Specials().mask, mask)])
+        return reader.backend.encode(spaced).ids
 
     def inputs(self, texts: Iterable[str | Sequence[str]], max_len: int | None = None) -> Inputs:
         """Texts, or pairs of texts, as an encoder takes them: framed, one in each row, and padded.
@@ -187,6 +212,24 @@ class Tokenizer:
 
     def save(self, folder: Path, max_len: int | None = None) -> None:
         """As transformers' files. That library cuts texts at `max_len`."""
+        settings = (
+            self._save_pipeline(folder, self.pipeline) if self.pipeline else self._save_wordpiece(folder)
+        )
+        settings |= {f"{role}_token": token for role, token in self.specials._asdict().items() if token}
+        segments = ["token_type_ids"] if self.type_ids else []
+        settings["model_input_names"] = ["input_ids", *segments, "attention_mask"]
+        settings["split_special_tokens"] = self.split_specials
+        write_json(
+            folder / "tokenizer_config.json", settings | ({"model_max_length": max_len} if max_len else {})
+        )
+
+    @staticmethod
+    def _save_pipeline(folder: Path, pipeline: Pipeline) -> dict[str, Any]:
+        (folder / "tokenizer.json").write_bytes(json.dumps(pipeline.description, ensure_ascii=False).encode())
+        # Any other class would replace some of that file's rules with its own.
+        return {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+    def _save_wordpiece(self, folder: Path) -> dict[str, Any]:
         (folder / "vocab.txt").write_bytes("".join(f"{token}\n" for token in self.vocabulary).encode())
         settings: dict[str, Any] = {"do_lower_case": self.lowercase}
         if self.mecab:  # No tokenizer.json can say what MeCab does.
@@ -203,17 +246,11 @@ class Tokenizer:
                 "strip_accents": self.strip_accents,
                 "tokenize_chinese_chars": self.split_cjk,
             }
-        settings |= {f"{role}_token": token for role, token in self.specials._asdict().items()}
-        segments = ["token_type_ids"] if self.type_ids else []
-        settings["model_input_names"] = ["input_ids", *segments, "attention_mask"]
-        settings["split_special_tokens"] = self.split_specials
-        write_json(
-            folder / "tokenizer_config.json", settings | ({"model_max_length": max_len} if max_len else {})
-        )
+        return settings
 
     @classmethod
     def load(cls, source: PathLike) -> "Tokenizer":
-        """From a corpus, a run, a Hugging Face folder or Hub name, or a vocab.txt file."""
+        """From a corpus, a run, a Hugging Face folder or Hub name, or a vocab.txt or tokenizer.json file."""
         from bertjax.tokenization.loading import read_tokenizer
 
         return read_tokenizer(source)
@@ -227,22 +264,12 @@ class _Reader:
         longest_first = sorted((token.content for token in whole), key=len, reverse=True)
         self._whole = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if whole else None
 
-        model = models.WordPiece(
-            rules.ids, unk_token=rules.specials.unk, max_input_chars_per_word=MAX_WORD_CHARACTERS
-        )
-        self.backend = backend = tokenizers.Tokenizer(model)
-        if rules.mecab:
-            backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        self._holds_spaces = rules.pipeline is not None
+        if rules.pipeline:
+            as_text = {token.content for token in rules._added_and_special} - set(longest_first)
+            self.backend = rules.pipeline.backend(as_text)
         else:
-            bert = normalizers.BertNormalizer(
-                lowercase=rules.lowercase,
-                strip_accents=rules.strip_accents,
-                handle_chinese_chars=rules.split_cjk,
-            )
-            backend.normalizer = normalizers.Sequence([normalizers.NFC(), bert]) if rules.compose else bert
-            backend.pre_tokenizer = WORD_CUTTER if rules.cut_long_words else pre_tokenizers.BertPreTokenizer()
-        backend.decoder = decoders.WordPiece()
-        backend.add_tokens([tokenizers.AddedToken(**token._asdict()) for token in whole])
+            self.backend = _wordpiece(rules, whole)
 
     def spaced(self, texts: Sequence[str]) -> Sequence[str]:
         """The texts as `backend` takes them."""
@@ -251,6 +278,8 @@ class _Reader:
         return [self._mecab.spaced(text, self._lowercase, self._whole) for text in texts]
 
     def locate(self, texts: Sequence[str]) -> list[Located]:
+        if self._holds_spaces:
+            return list(map(_located, texts, self.backend.encode_batch(texts)))
         mecab = self._mecab
         aligned = [mecab.aligned(text, self._lowercase, self._whole) for text in texts] if mecab else []
         located = [
@@ -260,3 +289,27 @@ class _Reader:
         for (_, offsets, _), (_, origins) in zip(located, aligned, strict=False):
             offsets[:] = origins[offsets - [0, 1], [0, 1]]
         return located
+
+
+def _located(text: str, encoding: tokenizers.Encoding) -> Located:
+    offsets = without_spaces(text, encoding.tokens, encoding.offsets)
+    return Located(encoding.ids, np.array(offsets, np.int32).reshape(-1, 2), word_numbers(text, offsets))
+
+
+def _wordpiece(rules: Tokenizer, whole: Sequence[AddedToken]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(
+        models.WordPiece(
+            rules.ids, unk_token=rules.specials.unk, max_input_chars_per_word=MAX_WORD_CHARACTERS
+        )
+    )
+    if rules.mecab:
+        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    else:
+        bert = normalizers.BertNormalizer(
+            lowercase=rules.lowercase, strip_accents=rules.strip_accents, handle_chinese_chars=rules.split_cjk
+        )
+        backend.normalizer = normalizers.Sequence([normalizers.NFC(), bert]) if rules.compose else bert
+        backend.pre_tokenizer = WORD_CUTTER if rules.cut_long_words else pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    backend.add_tokens([tokenizers.AddedToken(**token._asdict()) for token in whole])
+    return backend

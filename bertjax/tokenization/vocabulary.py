@@ -1,5 +1,6 @@
-"""Training a WordPiece vocabulary: the same text always gives the same one."""
+"""Training a WordPiece or byte-level BPE vocabulary: the same text always gives the same one."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,10 +10,13 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
 from bertjax.errors import require
+from bertjax.tokenization.pipeline import Json, tokens_of
+from bertjax.tokenization.pipeline_parts import bert_template, byte_level, pipeline_tokenizer
 from bertjax.tokenization.tokenizer import CONTINUATION, MAX_WORD_CHARACTERS, Specials, Tokenizer
 
 _SAMPLED_WORDS_PER_TOKEN = 400
 _RARE_SHARE = 1e-4
+_MAX_WORD_BYTES = 3 * MAX_WORD_CHARACTERS
 _UNCASED = Tokenizer(tuple(Specials()))
 _LARGE_SCRIPTS = re.compile("[\u3400-\u9fff\uac00-\ud7af]")
 _RUNS_ON = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")
@@ -24,6 +28,8 @@ def train_tokenizer(raw_words: Mapping[str, int], size: int, rules: Tokenizer = 
 
     `raw_words` counts the pieces of the text, cut between words.
     """
+    if rules.pipeline:
+        return _train_bpe(raw_words, size, rules, rules.pipeline.description)
     running_on = sum(n * len(word) for word, n in raw_words.items() if _RUNS_ON.search(word))
     if running_on > 1e-3 * sum(n * len(word) for word, n in raw_words.items()) and not rules.mecab:
         rules = replace(rules, cut_long_words=True)
@@ -39,11 +45,56 @@ def train_tokenizer(raw_words: Mapping[str, int], size: int, rules: Tokenizer = 
         show_progress=False,
     )
     usable = {w: n for w, n in words.items() if len(w) <= MAX_WORD_CHARACTERS and letters.issuperset(w)}
-    learner = tokenizers.Tokenizer(models.WordPiece())
-    learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    learner.train_from_iterator(_sample(usable, size * _SAMPLED_WORDS_PER_TOKEN), trainer)
-    ids = learner.get_vocab()
+    ids = _learnt(models.WordPiece(), trainer, usable, size).get_vocab()
     return replace(rules, vocabulary=tuple(sorted(ids, key=ids.__getitem__)), compose=not rules.mecab)
+
+
+def bpe_rules(*, lowercase: bool) -> Tokenizer:
+    """Byte-level BPE without merges. It puts a space before a text, so that the first word is as others."""
+    normalizers = [{"type": "NFC"}, *([{"type": "Lowercase"}] if lowercase else [])]
+    stages = dict.fromkeys(["pre_tokenizer", "decoder"], byte_level(add_prefix_space=True))
+    tokens = *Specials(), *sorted(pre_tokenizers.ByteLevel.alphabet())
+    model = {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": []}
+    description = {
+        "version": "1.0",
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "post_processor": bert_template(Specials(), tokens),
+    }
+    return _with_model(description | stages, model)
+
+
+def _with_model(description: Json, model: Json) -> Tokenizer:
+    tokens = tuple(token for _, token in sorted(tokens_of(model).items()))
+    # The space before a word is in its token, and so a mask hides that too.
+    mask = {tokens.index(Specials().mask): {"lstrip": True}}
+    return pipeline_tokenizer("the text", description | {"model": model}, tokens, mask, Specials())
+
+
+def _train_bpe(raw_words: Mapping[str, int], size: int, rules: Tokenizer, description: Json) -> Tokenizer:
+    require(size >= len(rules), f"vocab_size {size} cannot hold every byte. It needs {len(rules)} or more.")
+    words: Counter[str] = Counter()
+    for raw_word, count in raw_words.items():
+        for word in _words(raw_word, rules):
+            words[word] += count
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=list(Specials()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    usable = {word: count for word, count in words.items() if len(word) <= _MAX_WORD_BYTES}
+    return _with_model(
+        description, json.loads(_learnt(models.BPE(), trainer, usable, size).to_str())["model"]
+    )
+
+
+def _learnt(
+    model: models.Model, trainer: trainers.Trainer, words: dict[str, int], size: int
+) -> tokenizers.Tokenizer:
+    learner = tokenizers.Tokenizer(model)
+    learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    learner.train_from_iterator(_sample(words, size * _SAMPLED_WORDS_PER_TOKEN), trainer)
+    return learner
 
 
 def _words(text: str, rules: Tokenizer) -> list[str]:

@@ -3,7 +3,7 @@
 import string
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,26 @@ class _Cut(NamedTuple):
 def _cut(texts: list[str], tokenizer: Tokenizer) -> _Cut:
     encoded = [text.encode() for text in tokenizer.for_corpora.spaced(texts)]
     joined, starts = b"".join(encoded), _offsets(encoded)
+    cuts = _before_spaces(joined) if tokenizer.pipeline else _between_berts_words(joined, tokenizer)
+    cuts[starts] = True
+    offsets = np.flatnonzero(cuts)
+    pieces = _arrow("large_string", offsets, joined).dictionary_encode()
+    return _Cut(pieces.dictionary.to_pylist(), pieces.indices, np.searchsorted(offsets, starts))
+
+
+def _before_spaces(joined: bytes) -> np.ndarray:
+    """A run of spaces stays whole, with the word after it, since they may share a token."""
+    data = np.frombuffer(b"   " + joined, np.uint8)
+    spaces = np.flatnonzero(data[3:] == ord(" "))
+    third_last, second_last, last = data[spaces], data[spaces + 1], data[spaces + 2]
+    # All other spaces lie among U+0080 to U+00BF, U+1680 to U+16BF, U+2000 to U+207F and U+3000 to U+303F.
+    wide = (third_last >= 0xE1) & (third_last <= 0xE3) & np.isin(second_last, (0x80, 0x81, 0x9A))
+    cuts = np.zeros(len(joined) + 1, bool)
+    cuts[spaces] = (last > ord(" ")) & (second_last != 0xC2) & ~wide
+    return cuts
+
+
+def _between_berts_words(joined: bytes, tokenizer: Tokenizer) -> np.ndarray:
     kinds = np.frombuffer(joined.translate(_kinds_of_byte(tokenizer)), np.uint8)
     cuts = np.append(kinds > 0, True)
     cuts[1:] |= kinds == _MARK
@@ -34,10 +54,8 @@ def _cut(texts: list[str], tokenizer: Tokenizer) -> _Cut:
     data = np.frombuffer(joined, np.uint8)
     hexagram = (data[han] == 0xE4) & (data[han + 1] == 0xB7)
     cuts[han[hexagram]] = False
-    cuts[han[~hexagram] + 3] = cuts[starts] = True
-    offsets = np.flatnonzero(cuts)
-    pieces = _arrow("large_string", offsets, joined).dictionary_encode()
-    return _Cut(pieces.dictionary.to_pylist(), pieces.indices, np.searchsorted(offsets, starts))
+    cuts[han[~hexagram] + 3] = True
+    return cuts
 
 
 def _kinds_of_byte(tokenizer: Tokenizer) -> bytes:
@@ -72,7 +90,7 @@ def _size(raw_words: Iterable[str]) -> int:
 
 
 class WordCache:
-    """Gives the tokenizer's ids, several times as fast."""
+    """Gives the tokenizer's ids, several times as fast if its words can be told apart beforehand."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._dtype = tokenizer, tokenizer.dtype
@@ -82,6 +100,11 @@ class WordCache:
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """All the texts' ids, end to end, and how many each has."""
+        if self._tokenizer.pipeline and not self._tokenizer.pipeline.cuts_at_spaces:
+            whole = [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
+            return np.fromiter(chain.from_iterable(whole), self._dtype), np.fromiter(
+                map(len, whole), np.int64
+            )
         distinct, order, borders = _cut(texts, self._tokenizer)
         ids = self._ids(distinct)
         gathered = _arrow("large_binary", _offsets(ids), b"".join(ids)).take(order)

@@ -18,7 +18,7 @@ from bertjax.config.settings import PrepareSettings
 from bertjax.data.corpus.bundles import Chunk, Share, bundled, over_chunks, shares_of
 from bertjax.data.corpus.joining import Given, join, require_all_shards
 from bertjax.data.corpus.parts import Parts
-from bertjax.data.corpus.prepared import FORMAT_VERSION, MANIFEST, Corpus, is_corpus
+from bertjax.data.corpus.prepared import MANIFEST, Corpus, format_for, is_corpus
 from bertjax.data.corpus.writer import CorpusWriter
 from bertjax.data.sources import tfds
 from bertjax.data.sources.finding import (
@@ -38,7 +38,7 @@ from bertjax.messages import counted, log
 from bertjax.system.files import PathLike, as_path, new_folder, work_folder, write_json
 from bertjax.tokenization.mecab import Mecab
 from bertjax.tokenization.tokenizer import Specials, Tokenizer
-from bertjax.tokenization.vocabulary import train_tokenizer
+from bertjax.tokenization.vocabulary import bpe_rules, train_tokenizer
 from bertjax.tokenization.word_cache import count_words, summed
 
 DEFAULT_VOCAB_SIZE = 30_522
@@ -54,7 +54,7 @@ class _Prepare(PrepareSettings):
     valid: Sources | None = None
     """Text to score on. Default: about 5% of the documents are held out."""
     tokenizer: PathLike | Tokenizer | None = None
-    """A model, corpus or vocab.txt whose vocabulary to reuse. Default: one is trained."""
+    """A model, corpus, vocab.txt or tokenizer.json whose vocabulary to reuse. Default: one is trained."""
 
 
 @takes(_Prepare)
@@ -101,6 +101,8 @@ def build_corpus(
         digests = _digests(read + held.sources)
         contents = [[(digests[s.source], s.first, s.every) for s in bundle.shares] for bundle in own + others]
         rules = asdict(replace(settings, workers=None))
+        if not settings.bpe:  # So that a corpus from before that setting is still known for the same.
+            del rules["bpe"]
         fingerprints = [[corpus.fingerprint for corpus in part] for part in corpora]
         origin = _hash(
             list(digests.values()), len(read), fingerprints, tokenizer and tokenizer.fingerprint, rules
@@ -119,7 +121,7 @@ def build_corpus(
             manifest = join(CorpusWriter(folder, tokenizer), parts, *given, settings.shard)
             manifest["summary"]["skipped_files"] = train.skipped + held.skipped
             tokenizer.save(folder)
-            header = {"format_version": FORMAT_VERSION, "origin": origin, "shard": settings.shard_of}
+            header = {"format_version": format_for(tokenizer), "origin": origin, "shard": settings.shard_of}
             write_json(folder / MANIFEST, header | manifest)
     corpus = Corpus(out)
     _describe(corpus.summary)
@@ -158,9 +160,9 @@ def _given_tokenizer(
             "same --tokenizer.",
         )
     require(
-        tokenizer is None or not (settings.vocab_size or settings.cased or settings.mecab),
+        tokenizer is None or not (settings.vocab_size or settings.cased or settings.mecab or settings.bpe),
         f"{'a corpus' if corpora else '--tokenizer'} brings its own vocabulary and rules. "
-        "Leave out --vocab-size, --cased and --mecab.",
+        "Leave out --vocab-size, --cased, --mecab and --bpe.",
     )
     return tokenizer
 
@@ -195,11 +197,12 @@ def _count(rules: Tokenizer, chunks: Iterable[Chunk]) -> dict[str, int]:
 
 def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -> Tokenizer:
     """From all the text, so that each shard trains the same one."""
-    if (saved / "vocab.txt").exists():
+    if (saved / "tokenizer_config.json").exists():
         return Tokenizer.load(saved)
     log.info("Training a vocabulary.")
     rules = Tokenizer(tuple(Specials()), lowercase=not settings.cased)
     rules = replace(rules, mecab=Mecab(), split_cjk=False) if settings.mecab else rules
+    rules = bpe_rules(lowercase=not settings.cased) if settings.bpe else rules
     counts = summed(
         over_chunks(partial(_count, rules), bundled([Share(source) for source in sources], settings))
     )
@@ -208,7 +211,7 @@ def _vocabulary(sources: list[Source], settings: PrepareSettings, saved: Path) -
     tokenizer = train_tokenizer(counts, settings.vocab_size or DEFAULT_VOCAB_SIZE, rules)
     if len(tokenizer) < (settings.vocab_size or 0):
         log.warning("the text has words for only %d tokens, not %d.", len(tokenizer), settings.vocab_size)
-    with new_folder(saved, "vocab.txt") as folder:
+    with new_folder(saved, "tokenizer_config.json") as folder:
         tokenizer.save(folder)
     return tokenizer
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from bertjax.data.corpus.bundles import Bundle, Chunk, over_chunks
 from bertjax.data.text.documents import Tally
-from bertjax.data.text.sentences import split_sentences
+from bertjax.data.text.sentences import sentences_after_spaces, split_sentences
 from bertjax.messages import log
 from bertjax.rounding import divide_up
 from bertjax.tokenization.coverage import sample_of, unknown_in
@@ -74,7 +74,7 @@ class Parts:
         done = []
         for chunk in chunks:
             if not (path := self._file(chunk.bundle, chunk.number)).exists():
-                self._save(path, _tokenized(chunk.passages, self._encoder))
+                self._save(path, _tokenized(chunk.passages, self._encoder, self._tokenizer))
             texts = list(filter(None, chunk.passages))
             size, unknown = (
                 sum(map(len, texts)),
@@ -98,14 +98,15 @@ class Parts:
         draft.replace(path)
 
 
-def _tokenized(passages: list[str | None], encoder: WordCache) -> Part:
+def _tokenized(passages: list[str | None], encoder: WordCache, tokenizer: Tokenizer) -> Part:
+    split = sentences_after_spaces if tokenizer.pipeline else split_sentences
     sentences: list[str] = []
     ends: list[int] = []
     for passage in passages:
         if passage is None:
             ends.append(len(sentences))
         else:
-            sentences += split_sentences(passage)
+            sentences += split(passage)
     tokens, lengths = encoder.encode(sentences)
     # A sentence without tokens becomes none; text without full stops becomes several.
     pieces = divide_up(lengths, MAX_SENTENCE_TOKENS)

@@ -14,7 +14,7 @@ from bertjax.messages import log
 from bertjax.system.files import WORK, PathLike, as_path, cache_folder, is_local, new_folder, read_manifest
 from bertjax.tokenization.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "corpus.json"
 OFFSET = np.dtype("<i8")
 
@@ -35,6 +35,11 @@ class Split:
     def document(self, number: int) -> Int[np.ndarray, " tokens"]:
         start, end = self.sentences[self.documents[number]]
         return self.tokens[start:end]
+
+
+def format_for(tokenizer: Tokenizer) -> int:
+    """The lowest that holds it, so that earlier releases open what they can read."""
+    return FORMAT_VERSION if tokenizer.pipeline else 1
 
 
 def is_corpus(path: PathLike) -> bool:

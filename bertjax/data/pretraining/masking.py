@@ -8,7 +8,6 @@ from bertjax.batch import Inputs, Targets
 from bertjax.data.hashing import hash_of, uniform
 from bertjax.data.pretraining.packing import as_targets
 from bertjax.data.pretraining.rows import Packer
-from bertjax.tokenization.tokenizer import CONTINUATION
 
 
 class Masker:
@@ -18,7 +17,7 @@ class Masker:
         self._mask_id = tokenizer.special_id("mask")
         self._is_ordinary = packer.is_ordinary
         self._ordinary = np.flatnonzero(self._is_ordinary)
-        self._continues = np.array([token.startswith(CONTINUATION) for token in tokenizer.vocabulary])
+        self._joins = tokenizer.joins if config.whole_word else None
         # Rounding, or the minimum of one target, adds at most this much to a sequence's share.
         rate = config.mask_rate
         excess = max(0.5, 1 - rate)
@@ -38,8 +37,9 @@ class Masker:
         bits = hash_of(keys[rows], positions)
 
         chosen = np.zeros(len(rows), bool)
-        if self._config.whole_word:
-            begins = ~self._continues[labels] | (np.diff(positions, prepend=-2) != 1)
+        if self._joins:
+            continues = self._joins.left[labels] & np.roll(self._joins.right[labels], 1)
+            begins = ~continues | (np.diff(positions, prepend=-2) != 1)
             word = begins.cumsum() - 1
             chosen = _choose(sequence[begins], np.bincount(word), bits[begins], wanted)[word]
             # Where every word is longer than the quota, pieces are masked instead.

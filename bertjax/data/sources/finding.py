@@ -130,7 +130,7 @@ def _add_files(found: Found, name: str, encoding: str, excluded: list[str], unwa
         return
     require(
         not (
-            (path / "vocab.txt").exists()
+            any((path / name).exists() for name in ("vocab.txt", "tokenizer.json"))
             and any((path / name).exists() for name in ("run.json", "model.safetensors"))
         ),
         f"{name} is a model, not text. To go on pretraining it, give it as --init.",

@@ -25,3 +25,16 @@ def split_sentences(passage: str) -> list[str]:
         if sentences[number].startswith(("と", "って", "など")) and sentences[number - 1].endswith("」"):
             sentences[number - 1] += sentences.pop(number)
     return sentences
+
+
+def sentences_after_spaces(passage: str) -> list[str]:
+    """For tokenizers that put a space in the next word's token: each has one before it, and none after it.
+
+    The first has one too, or it would run into the passage before. One that follows without a gap has none.
+    """
+    sentences, gap = [], True
+    for sentence in split_sentences(passage):
+        if words := sentence.strip():
+            sentences.append(f" {words}" if gap or sentence[0].isspace() else words)
+        gap = not words or sentence[-1].isspace()
+    return sentences

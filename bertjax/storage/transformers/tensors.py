@@ -14,7 +14,7 @@ from bertjax.errors import UsageError, require
 from bertjax.model.families.base import Family
 from bertjax.storage.transformers.names import LEAVES, oriented
 from bertjax.system.files import PathLike, as_path, is_local
-from bertjax.system.hub import model_folder
+from bertjax.system.hub import model_folder, name_and_revision
 
 FLAX_FILE = "flax_model.msgpack"
 
@@ -61,11 +61,13 @@ def _conversion_command(model: PathLike, folder: Path) -> str:
     # Tensor by tensor: a model class would drop some of the file's heads, or make up others.
     script = (
         "import shutil, sys, torch, safetensors.torch as s, transformers.utils as u; "
-        'w = torch.load(u.cached_file(sys.argv[1], "pytorch_model.bin"), "cpu", weights_only=True); '
+        'w = torch.load(u.cached_file(sys.argv[1], "pytorch_model.bin", revision=sys.argv[3]), "cpu", '
+        "weights_only=True); "
         'shutil.copytree(sys.argv[2], "converted"); '
         's.save_file({k: w[k].contiguous().clone() for k in w}, "converted/model.safetensors")'
     )
-    return shlex.join(["python", "-c", script, os.fspath(model), os.fspath(folder)])
+    name, revision = (os.fspath(model), None) if as_path(model).exists() else name_and_revision(model)
+    return shlex.join(["python", "-c", script, name, os.fspath(folder), revision or "main"])
 
 
 def _tie(model: PathLike, tensors: dict[str, np.ndarray], family: Family) -> None:
