@@ -62,13 +62,19 @@ class ModelConfig(Settings):
     """Before a fine-tuning head. None: as `dropout`."""
     family: str = "bert"
     """The kind of encoder."""
+    embedding_width: int | None = None
+    """Of the embeddings' tables, if they are narrower than the layers, as a small ELECTRA's are."""
 
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
         self._within("layers", 1, 1000)
-        self._within("width heads ffn_width max_positions type_vocab_size", 1, 2**17)
+        self._within("width embedding_width heads ffn_width max_positions type_vocab_size", 1, 2**17)
         self._within("dropout attention_dropout head_dropout", 0, 0.99)
         require(self.width % self.heads == 0, f"width {self.width} is not a multiple of heads {self.heads}.")
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_width or self.width
 
     def layer_numbers(self, numbers: Sequence[int]) -> tuple[int, ...]:
         """With those that count back from the last made positive."""

@@ -98,7 +98,7 @@ class Encoder(nnx.Module):
         """A vector for a whole sequence, from the last layer's output at its first token."""
         if self.pooler is None:
             raise UsageError("this encoder was built without a pooler.")
-        return jnp.tanh(self.pooler(first_tokens))
+        return get_activation(family_of(self.config).pooler_activation)(self.pooler(first_tokens))
 
 
 def _require_within(config: ModelConfig, inputs: Inputs) -> None:

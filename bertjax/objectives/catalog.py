@@ -6,6 +6,7 @@ from bertjax.config.defaults import Needs
 from bertjax.config.recipes import Phase, Recipe
 from bertjax.config.schema import ModelConfig
 from bertjax.errors import require
+from bertjax.model.families.catalog import family_of
 from bertjax.model.heads import HEADS
 from bertjax.model.network import Network
 from bertjax.model.sizing import muon_flops, step_work, with_teacher
@@ -71,12 +72,13 @@ def needs_of(names: str) -> Needs:
 
 
 def objective_of(network: Network) -> str:
-    """The objectives for which it has heads. One without any gets the default."""
+    """The objectives for which it has heads. One without any gets its family's usual ones."""
     own = [name for name in network.heads if name in _registered]
     if network.encoder.config.causal:
         return "+".join(["ltr", *own])
     built_in = [name for name in ("mlm", "nsp") if name in network.heads]
-    return "+".join(built_in + own) if own or built_in == ["mlm"] else DEFAULT
+    usual = DEFAULT if built_in else family_of(network.encoder.config).usual_objective
+    return "+".join(built_in + own) if own or built_in == ["mlm"] else usual
 
 
 def work_of(model: ModelConfig, phase: Phase, teacher: ModelConfig | None = None) -> Work:
