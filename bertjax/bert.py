@@ -19,6 +19,7 @@ from bertjax.errors import UsageError, require
 from bertjax.inference import Filler, Predictor
 from bertjax.messages import log
 from bertjax.model.embedder import Embedder
+from bertjax.model.families.catalog import family_of
 from bertjax.model.network import Network
 from bertjax.storage import runs
 from bertjax.storage.sentence_transformers import read_embedder, write_embedder
@@ -70,6 +71,10 @@ class Bert:
     _predictors: dict[Any, Predictor] = field(default_factory=dict, init=False)
     _fillers: dict[Network, Filler] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        if self.tokenizer.type_ids and not family_of(self.config).reads_segments(self.config):
+            self.tokenizer = replace(self.tokenizer, type_ids=False)
+
     @property
     def config(self) -> ModelConfig:
         """Its shape."""
@@ -86,7 +91,8 @@ class Bert:
         return sum(weight.size for weight in weights_of(self.network).values())
 
     def __repr__(self) -> str:
-        shape = f"{self.config.layers} layers of width {self.config.width}, {self.config.activation}"
+        family = "" if self.config.family == "bert" else f"{self.config.family}, "
+        shape = f"{family}{self.config.layers} layers of width {self.config.width}, {self.config.activation}"
         return (
             f"Bert({shape}, {self.parameters:,} parameters, heads: {', '.join(self.network.heads) or 'none'})"
         )

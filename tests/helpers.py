@@ -8,6 +8,8 @@ import sys
 import time
 from collections import Counter
 from contextlib import contextmanager
+from functools import cache
+from tempfile import TemporaryDirectory
 
 import jax
 import numpy as np
@@ -214,3 +216,48 @@ def toy_pipeline(kind):
     model = json.loads(learner.to_str())["model"]
     mask = transformers.AddedToken("<mask>", lstrip=True, special=True)
     return transformers.RobertaTokenizer(model["vocab"], list(map(tuple, model["merges"])), mask_token=mask)
+
+
+@cache
+def toy_tokenizer_of(kind, added=(), **parts):
+    """bertjax's for `toy_pipeline`, with more tokens or other parts, or `toy_tokenizer` for "wordpiece"."""
+    if kind == "wordpiece":
+        return toy_tokenizer()
+    backend = toy_pipeline(kind).backend_tokenizer
+    for name, part in parts.items():
+        setattr(backend, name, part)
+    backend.add_tokens(list(added))
+    with TemporaryDirectory() as folder:
+        backend.save(f"{folder}/mine.json")
+        return bj.Tokenizer.load(f"{folder}/mine.json")
+
+
+def their_toy(family, kind, folder, **changes):
+    """Saves a model of transformers, with every weight random and large. `kind` is as in MaskedLM."""
+    import torch
+    import transformers
+
+    if family in ("distilbert", "electra"):
+        its_class = transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
+        tokenizer = its_class(toy_tokenizer().ids)
+    else:
+        tokenizer = toy_pipeline("unigram" if family in ("xlm-roberta", "camembert") else "bpe")
+    shape = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 66,
+    }
+    own = {
+        "distilbert": {"hidden_dim": 24, "activation": "silu"},
+        "electra": {"embedding_size": 8, "intermediate_size": 24, "hidden_act": "silu"},
+    }.get(family, {"intermediate_size": 24, "type_vocab_size": 1, "hidden_act": "silu"})
+    labels = {"num_labels": 3} if "Classification" in kind else {}
+    ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+    config = transformers.AutoConfig.for_model(family, **shape | own | labels | ids | changes)
+    model = getattr(transformers, f"AutoModel{kind and 'For'}{kind}").from_config(config)
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data.normal_(float("norm.weight" in name.lower()), 0.3)
+    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
+    return folder

@@ -8,8 +8,10 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
+from bertjax.model.activations import get_activation
 from bertjax.model.dropout import Noise, dropout
 from bertjax.model.encoder import Encoder
+from bertjax.model.families.catalog import family_of
 from bertjax.model.layers import Dense, LayerNorm, initial_vector
 from bertjax.model.ops.matmul import matmul
 
@@ -22,12 +24,14 @@ class TokenHead(nnx.Module):
 
     def __init__(self, encoder: Encoder, width: int, rngs: nnx.Rngs) -> None:
         config = encoder.config
-        self.dense = Dense(width, config.width, encoder.dtype, rngs)
-        self.norm = LayerNorm(config.width, config.norm_epsilon)
+        self.dense = Dense(width, config.table_width, encoder.dtype, rngs)
+        self.norm = LayerNorm(config.table_width, config.norm_epsilon)
         self.bias = initial_vector(config.vocab_size, 0)
 
     def _transformed(self, x: Hidden, encoder: Encoder) -> Float[Array, "targets width"]:
-        return self.norm(encoder.activation(self.dense(x.reshape(-1, x.shape[-1]))))
+        own = family_of(encoder.config).word_activation
+        activation = get_activation(own) if own else encoder.activation
+        return self.norm(activation(self.dense(x.reshape(-1, x.shape[-1]))))
 
     def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
         table = encoder.embeddings.tokens[...]

@@ -22,7 +22,7 @@ def pretraining_parameters(model: ModelConfig) -> int:
 def training_flops(model: ModelConfig, length: int, predicted: int, last_layer: int, logits: int = 0) -> int:
     """Matrix-product FLOPs to train on one row, with the last layer at `last_layer` positions only."""
     layer = partial(family_of(model).layer_multiplications, model, length)
-    words = predicted * model.width * (model.width + (logits or model.vocab_size))
+    words = predicted * model.table_width * (model.width + (logits or model.vocab_size))
     # Two FLOPs a multiply-add, and the backward pass costs twice the forward.
     return 6 * ((model.layers - 1) * layer(length) + layer(last_layer) + words)
 

@@ -220,7 +220,7 @@ def test_a_pickle_is_not_opened_and_the_printed_command_converts_it(exported, tm
         ({"num_hidden_layers": 3}, "lacks the weight encoder.layer.2"),
         ({"num_hidden_layers": 1}, "does not describe"),
         ({"intermediate_size": 7}, "does not have the shape"),
-        ({"model_type": "roberta"}, "model_type roberta"),
+        ({"model_type": "deberta"}, "model_type deberta, and bertjax reads only bert, roberta, "),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_act": "mish"}, "activation mish"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings"),

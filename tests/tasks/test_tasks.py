@@ -18,7 +18,7 @@ from bertjax.data.finetuning.batching import Epochs
 from bertjax.data.finetuning.units import lay_out
 from bertjax.tasks.catalog import task_for
 from bertjax.weights import weights_of
-from tests.helpers import assert_trees_close, lively_bert, toy_sentence, toy_tokenizer
+from tests.helpers import assert_trees_close, lively_bert, toy_sentence, toy_tokenizer, toy_tokenizer_of
 
 TAGS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
 
@@ -212,9 +212,9 @@ def test_entities_match_the_transformers_pipeline(tmp_path, causal):
     )
 
 
-def perfect_predictions(config, records):
+def perfect_predictions(config, records, kind="wordpiece"):
     """What a network would say if it had learnt each target exactly."""
-    task = task_for(config, toy_tokenizer())
+    task = task_for(config, toy_tokenizer_of(kind))
     examples = task.read_labelled(records, LabelSettings()).examples
 
     def logits(unit):
@@ -229,13 +229,17 @@ AWKWARD = "İ 😀👩‍👩‍👧   [SEP]\u200b\tnaïve\r\n" + "bada " * 40
 NAME = unicodedata.normalize("NFD", "Zoé  Café")
 
 
-def test_answers_are_exact_slices_far_into_an_awkward_passage():
+each_tokenizer = pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])
+
+
+@each_tokenizer
+def test_answers_are_exact_slices_far_into_an_awkward_passage(kind):
     passage = f"{AWKWARD}{NAME}, {AWKWARD}"
     answers = [{"text": NAME, "answer_start": len(AWKWARD) + 4}], [{"text": "naïve"}], []
     records = [
         {"id": f"q{n}", "question": "kida?", "context": passage, "answers": a} for n, a in enumerate(answers)
     ]
-    found = perfect_predictions(TaskConfig("squad", 32, abstains=True), records)
+    found = perfect_predictions(TaskConfig("squad", 32, abstains=True), records, kind)
     assert [(prediction["id"], prediction["answer"], prediction["start"]) for prediction in found] == [
         ("q0", NAME, len(AWKWARD)),
         ("q1", "naïve", AWKWARD.index("naïve")),
@@ -245,20 +249,43 @@ def test_answers_are_exact_slices_far_into_an_awkward_passage():
         perfect_predictions(TaskConfig("squad", 32), [records[0] | {"answers": ["Rome"]}])
 
 
-def test_entities_are_exact_slices_across_windows_and_within_unspaced_text():
+@each_tokenizer
+def test_entities_are_exact_slices_across_windows_and_within_unspaced_text(kind):
     text = f"{AWKWARD}{NAME} {AWKWARD}きょうはのはき"
     spans = [(len(AWKWARD), len(AWKWARD + NAME), "PER"), (len(text) - 7, len(text) - 4, "LOC")]
     found, empty = perfect_predictions(
         TaskConfig("ner", 16, labels=TAGS),
         [{"text": text, "entities": spans}, {"text": "\u200b", "entities": []}],
+        kind,
     )
     assert [(e["start"], e["end"], e["label"]) for e in found["entities"]] == spans
     assert [e["text"] for e in found["entities"]] == [NAME, "きょう"] and empty == {"entities": []}
 
 
-def test_a_word_without_tokens_shifts_no_tag():
+@each_tokenizer
+def test_an_entity_holds_neither_the_spaces_nor_the_punctuation_around_it(kind):
+    text = "x  (bada)\n\nkida   moni, のx"
+    spans = [(4, 8, "PER"), (11, 22, "LOC"), (24, 25, "PER")]
+    (found,) = perfect_predictions(
+        TaskConfig("ner", 64, labels=TAGS), [{"text": text, "entities": spans}], kind
+    )
+    assert [entity["text"] for entity in found["entities"]] == ["bada", "kida   moni", "の"]
+
+
+def test_an_answer_neither_starts_nor_ends_at_a_token_of_spaces():
+    task = task_for(TaskConfig("squad", 32), toy_tokenizer_of("bpe"))
+    (example,) = task.read([{"question": "kida", "context": "bada\n\nmoni\n\nsuru"}], LabelSettings())
+    (encoded,) = task.encode([example])
+    spelt = [task.tokenizer.decode([token]) for token in encoded.units[0].token_ids]
+    logits = np.array([[9.0 if text.isspace() else float(text in "moni")] * 2 for text in spelt])
+    answer = task.decode(example, encoded, [logits])["answer"]
+    assert answer and answer in "moni"
+
+
+@each_tokenizer
+def test_a_word_without_tokens_shifts_no_tag(kind):
     record = {"tokens": ["\u200b", "", "kida", "\ufe0f", "Zoé"], "tags": ["O", "O", "B-LOC", "O", "B-PER"]}
-    (found,) = perfect_predictions(TaskConfig("ner", 16, labels=TAGS), [record])
+    (found,) = perfect_predictions(TaskConfig("ner", 16, labels=TAGS), [record], kind)
     assert [(e["text"], e["label"]) for e in found["entities"]] == [("kida", "LOC"), ("Zoé", "PER")]
 
 

@@ -1,9 +1,7 @@
 """Tokenizers that are not BERT's WordPiece."""
 
 import json
-from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -17,7 +15,7 @@ import bertjax as bj
 from bertjax.data.sources.demo import demo_text
 from bertjax.system.files import as_path
 from bertjax.tokenization.word_cache import WordCache
-from tests.helpers import sequences, toy_pipeline, toy_text, unmasked
+from tests.helpers import sequences, toy_pipeline, toy_text, toy_tokenizer_of, unmasked
 
 TEXTS = [
     "Héllo, WORLD!  It's 3.14… (bada),kile",
@@ -83,17 +81,6 @@ def test_a_released_tokenizer_gives_transformers_ids_also_when_saved_and_from_th
     assert_cache_agrees(ours, [*TEXTS, *varied, demo_text()[:20_000]])
 
 
-@cache
-def toy(kind, added=(), **parts):
-    backend = toy_pipeline(kind).backend_tokenizer
-    for name, part in parts.items():
-        setattr(backend, name, part)
-    backend.add_tokens(list(added))
-    with TemporaryDirectory() as folder:
-        backend.save(f"{folder}/mine.json")
-        return bj.Tokenizer.load(f"{folder}/mine.json")
-
-
 @pytest.mark.parametrize(
     ("kind", "parts", "cached"),
     [
@@ -114,7 +101,7 @@ def toy(kind, added=(), **parts):
 @settings(deadline=None, derandomize=True, database=None, max_examples=50)
 @given(VARIED)
 def test_words_are_cached_only_where_that_gives_the_same_ids(kind, parts, cached, texts):
-    tokenizer = toy(kind, **parts)
+    tokenizer = toy_tokenizer_of(kind, **parts)
     assert tokenizer.pipeline.cuts_at_spaces == cached
     assert_cache_agrees(tokenizer, texts)
 
@@ -122,7 +109,7 @@ def test_words_are_cached_only_where_that_gives_the_same_ids(kind, parts, cached
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_tokens_cover_their_own_characters_and_words_end_at_punctuation(kind):
     text = "bada  (kile)\n\nmoxni.x の"
-    (located,) = toy(kind).locate([text])
+    (located,) = toy_tokenizer_of(kind).locate([text])
     spelt = {}
     for word, (start, end) in zip(located.words, located.offsets, strict=True):
         spelt.setdefault(word, set()).update(range(start, end))
@@ -132,7 +119,7 @@ def test_tokens_cover_their_own_characters_and_words_end_at_punctuation(kind):
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_a_corpus_has_the_ids_of_its_running_text_and_special_tokens_stay_text(kind, tmp_path):
-    tokenizer = toy(kind, added=("[E1]",))
+    tokenizer = toy_tokenizer_of(kind, added=("[E1]",))
     documents = ["bada kile. Moni supo!\nkiru [E1] bada.", "a <s> b </s> <mask> <pad>"]
     corpus = bj.prepare(documents, valid=["suda suru"], tokenizer=tokenizer, out=tmp_path)
     assert corpus.train.document(0).tolist() == tokenizer.encode([" " + documents[0].replace("\n", " ")])[0]
@@ -143,7 +130,7 @@ def test_a_corpus_has_the_ids_of_its_running_text_and_special_tokens_stay_text(k
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_whole_words_are_masked_without_the_punctuation_beside_them(kind, tmp_path):
-    tokenizer = toy(kind)
+    tokenizer = toy_tokenizer_of(kind)
     corpus = bj.prepare(["bada xyz (qq) moni. " * 40], valid=["suda suru"], tokenizer=tokenizer, out=tmp_path)
     config = bj.RowConfig(objective="mlm", seq_len=56, mask_rate=0.25, mask_mix=(1, 0, 0), whole_word=True)
     batch = bj.Rows(corpus.train, tokenizer, config).batch(range(40))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -10,6 +11,9 @@ from bertjax.config.schema import ModelConfig
 from bertjax.model.activations import Activation
 from bertjax.model.ops.kernels import Kernel
 from bertjax.weights import Role
+
+Json = dict[str, Any]
+Tensors = dict[str, np.ndarray]
 
 
 class Costs(NamedTuple):
@@ -26,6 +30,10 @@ class Costs(NamedTuple):
 
 class Family(ABC):
     token_table: ClassVar[str] = "encoder.embeddings.tokens"
+    usual_objective: ClassVar[str] = "mlm"
+    word_activation: ClassVar[str | None] = None
+    """In the masked-word head. None: the encoder's."""
+    pooler_activation: ClassVar[str] = "tanh"
 
     # In transformers:
     model_type: ClassVar[str]
@@ -33,16 +41,35 @@ class Family(ABC):
     """As in BertForMaskedLM."""
     encoder_prefix: ClassVar[str]
     """Before the encoder's weights, in a model that has a head."""
+    encoder_parts: ClassVar[tuple[str, ...]]
+    """How the names of those weights start."""
+    causal_class: ClassVar[str | None] = None
+    """The end of the name of its class for predicting from left to right."""
     module_names: ClassVar[dict[str, str]]
     """Ours to theirs. # is a layer's number."""
+    class_names: ClassVar[dict[str, dict[str, str]]] = {}
+    """More of them, for the classes whose names end so."""
     config_names: ClassVar[dict[str, str]]
     """The fields of `ModelConfig` to the keys of config.json."""
+    activation_key: ClassVar[str] = "hidden_act"
+    config_defaults: ClassVar[Json] = {}
+    """For keys that a config.json lacks, where they are not BERT's."""
     plain_config: ClassVar[dict[str, Any]]
     """Keys of config.json that would make it another network, unless they are empty or have these values."""
     tied_weights: ClassVar[dict[str, str]]
     """Their other names for weights, each to the usual one."""
     buffers: ClassVar[tuple[str, ...]]
     """What their files may hold that is no weight."""
+
+    def after_reading(self, settings: Json, tensors: Tensors) -> None:  # noqa: B027
+        """Changes a config.json and its weights, where they differ from ours in more than their names."""
+
+    def before_writing(self, settings: Json, tensors: Tensors) -> None:  # noqa: B027
+        """The reverse."""
+
+    def reads_segments(self, config: ModelConfig) -> bool:
+        """Should a pair's second text be marked as such?"""
+        return False
 
     @abstractmethod
     def embeddings(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:

@@ -21,20 +21,22 @@ from bertjax.weights import Role
 
 
 class Embeddings(nnx.Module):
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.tokens = initial_matrix(config.vocab_size, config.width, rngs)
-        self.positions = initial_matrix(config.max_positions, config.width, rngs)
-        self.types = initial_matrix(config.type_vocab_size, config.width, rngs)
-        self.norm = LayerNorm(config.width, config.norm_epsilon)
+    def __init__(self, config: ModelConfig, has_types: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        width = config.table_width
+        self.tokens = initial_matrix(config.vocab_size, width, rngs)
+        self.positions = initial_matrix(config.max_positions, width, rngs)
+        self.types = initial_matrix(config.type_vocab_size, width, rngs) if has_types else None
+        self.norm = LayerNorm(width, config.norm_epsilon)
+        self.projection = Dense(width, config.width, dtype, rngs) if width != config.width else None
         self.dtype = dtype
 
     def __call__(self, inputs: Inputs) -> Float[Array, "rows length width"]:
-        summed = (
-            jnp.take(self.tokens[...], inputs.token_ids, axis=0)
-            + lookup(self.positions[...], jnp.asarray(inputs.positions), self.dtype)
-            + lookup(self.types[...], jnp.asarray(inputs.type_ids), self.dtype)
-        )
-        return self.norm(summed.astype(hidden_type(self.dtype)))
+        summed = jnp.take(self.tokens[...], inputs.token_ids, axis=0)
+        summed += lookup(self.positions[...], jnp.asarray(inputs.positions), self.dtype)
+        if self.types is not None:
+            summed += lookup(self.types[...], jnp.asarray(inputs.type_ids), self.dtype)
+        x = self.norm(summed.astype(hidden_type(self.dtype)))
+        return self.projection(x) if self.projection else x
 
 
 class Layer(nnx.Module):
@@ -70,30 +72,44 @@ class Layer(nnx.Module):
         return self.output_norm(x + dropout(transformed, self.rate, site(noise, 2), positions))
 
 
+ENCODER_NAMES = {
+    "encoder.embeddings.tokens": "embeddings.word_embeddings",
+    "encoder.embeddings.positions": "embeddings.position_embeddings",
+    "encoder.embeddings.types": "embeddings.token_type_embeddings",
+    "encoder.embeddings.norm": "embeddings.LayerNorm",
+    "encoder.layers.#.attention.query": "encoder.layer.#.attention.self.query",
+    "encoder.layers.#.attention.key": "encoder.layer.#.attention.self.key",
+    "encoder.layers.#.attention.value": "encoder.layer.#.attention.self.value",
+    "encoder.layers.#.attention.out": "encoder.layer.#.attention.output.dense",
+    "encoder.layers.#.attention_norm": "encoder.layer.#.attention.output.LayerNorm",
+    "encoder.layers.#.up": "encoder.layer.#.intermediate.dense",
+    "encoder.layers.#.down": "encoder.layer.#.output.dense",
+    "encoder.layers.#.output_norm": "encoder.layer.#.output.LayerNorm",
+}
+TASK_NAMES = {
+    "heads.sequence.dense": "classifier",
+    "heads.span.dense": "qa_outputs",
+    "heads.tag.dense": "classifier",
+}
+
+
 class BertFamily(Family):
     model_type, class_prefix, encoder_prefix = "bert", "Bert", "bert."
-    module_names: ClassVar = {
-        "encoder.embeddings.tokens": "embeddings.word_embeddings",
-        "encoder.embeddings.positions": "embeddings.position_embeddings",
-        "encoder.embeddings.types": "embeddings.token_type_embeddings",
-        "encoder.embeddings.norm": "embeddings.LayerNorm",
-        "encoder.layers.#.attention.query": "encoder.layer.#.attention.self.query",
-        "encoder.layers.#.attention.key": "encoder.layer.#.attention.self.key",
-        "encoder.layers.#.attention.value": "encoder.layer.#.attention.self.value",
-        "encoder.layers.#.attention.out": "encoder.layer.#.attention.output.dense",
-        "encoder.layers.#.attention_norm": "encoder.layer.#.attention.output.LayerNorm",
-        "encoder.layers.#.up": "encoder.layer.#.intermediate.dense",
-        "encoder.layers.#.down": "encoder.layer.#.output.dense",
-        "encoder.layers.#.output_norm": "encoder.layer.#.output.LayerNorm",
-        "encoder.pooler": "pooler.dense",
-        "heads.mlm": "cls.predictions",
-        "heads.mlm.dense": "cls.predictions.transform.dense",
-        "heads.mlm.norm": "cls.predictions.transform.LayerNorm",
-        "heads.nsp.dense": "cls.seq_relationship",
-        "heads.sequence.dense": "classifier",
-        "heads.span.dense": "qa_outputs",
-        "heads.tag.dense": "classifier",
-    }
+    usual_objective = "mlm+nsp"
+    causal_class: ClassVar[str | None] = "LMHeadModel"
+    has_types: ClassVar[bool] = True
+    encoder_parts: ClassVar[tuple[str, ...]] = "embeddings.", "encoder.", "pooler."
+    module_names: ClassVar = (
+        ENCODER_NAMES
+        | TASK_NAMES
+        | {
+            "encoder.pooler": "pooler.dense",
+            "heads.mlm": "cls.predictions",
+            "heads.mlm.dense": "cls.predictions.transform.dense",
+            "heads.mlm.norm": "cls.predictions.transform.LayerNorm",
+            "heads.nsp.dense": "cls.seq_relationship",
+        }
+    )
 
     config_names: ClassVar = {
         "vocab_size": "vocab_size",
@@ -117,8 +133,11 @@ class BertFamily(Family):
     }
     buffers = "embeddings.position_ids", "embeddings.token_type_ids"
 
+    def reads_segments(self, config: ModelConfig) -> bool:
+        return self.has_types
+
     def embeddings(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> Embeddings:
-        return Embeddings(config, dtype, rngs)
+        return Embeddings(config, self.has_types, dtype, rngs)
 
     def layer(
         self,
@@ -133,7 +152,7 @@ class BertFamily(Family):
     def role(self, name: str, weight: Any) -> Role:
         if weight.ndim != 2:
             return Role.VECTOR
-        if "embeddings" in name:
+        if "embeddings" in name and "projection" not in name:
             return Role.POSITION_TABLE if "embeddings.positions" in name else Role.TABLE
         # The masked-word head's dense layer is as wide as the others, and sees about as many tokens.
         is_head = "pooler" in name or ("heads." in name and "heads.mlm." not in name)
@@ -142,16 +161,16 @@ class BertFamily(Family):
     def costs(self, config: ModelConfig) -> Costs:
         width, units = config.width, config.ffn_width
         attention, feed_forward, norms = 4 * width * (width + 1), 2 * width * units + units + width, 4 * width
-        tables = (config.vocab_size + config.max_positions + config.type_vocab_size) * width
+        rows = config.vocab_size + config.max_positions + (config.type_vocab_size if self.has_types else 0)
+        projection = (config.table_width + 1) * width if config.table_width != width else 0
+        embeddings = (rows + 2) * config.table_width + projection
         pooler = width * (width + 1) if config.pooler else 0
-        return Costs(
-            attention + feed_forward + norms, tables + 2 * width + pooler, width + units, config.heads
-        )
+        return Costs(attention + feed_forward + norms, embeddings + pooler, width + units, config.heads)
 
     def layer_multiplications(self, config: ModelConfig, length: int, queries: int) -> int:
         keys_and_values = 2 * length * config.width**2
         return keys_and_values + 2 * queries * config.width * (config.width + config.ffn_width + length)
 
     def pretraining_head_parameters(self, config: ModelConfig) -> int:
-        masked_words = config.width * (config.width + 3) + config.vocab_size
+        masked_words = config.table_width * (config.width + 3) + config.vocab_size
         return masked_words + (2 * (config.width + 1) if config.pooler else 0)

@@ -4,8 +4,12 @@ from bertjax.config.schema import ModelConfig
 from bertjax.errors import require
 from bertjax.model.families.base import Family
 from bertjax.model.families.bert import BertFamily
+from bertjax.model.families.bert_relatives import Camembert, DistilBert, Electra, Roberta, XlmRoberta
 
-FAMILIES: dict[str, Family] = {"bert": BertFamily()}
+FAMILIES: dict[str, Family] = {
+    family.model_type: family()
+    for family in (BertFamily, Roberta, XlmRoberta, Camembert, DistilBert, Electra)
+}
 
 
 def family_of(config: ModelConfig) -> Family:

@@ -33,17 +33,28 @@ ACTIVATIONS = {  # ours: the name to write, then others for the same function
 LEAVES = {"gamma": "weight", "beta": "bias", "scale": "weight", "embedding": "weight", "kernel": "weight"}
 
 
-def their_name(family: Family, ours: str) -> str:
-    """Without the prefix of the encoder's weights."""
-    module, leaf = (ours, "weight") if ours in family.module_names else ours.rsplit(".", 1)
-    layer = "".join(re.findall(r"\d+", module))
-    theirs = family.module_names[re.sub(r"\d+", "#", module)].replace("#", layer)
-    return f"{theirs}.{LEAVES.get(leaf, leaf)}"
+class Names:
+    """Those of one of a family's classes, such as ForMaskedLM, without the encoder's prefix."""
+
+    def __init__(self, family: Family, its_class: str) -> None:
+        self._modules = family.module_names | family.class_names.get(its_class, {})
+
+    def of(self, ours: str) -> str | None:
+        """None for a weight that the class has no place for."""
+        module, leaf = (ours, "weight") if ours in self._modules else ours.rsplit(".", 1)
+        theirs = self._modules.get(re.sub(r"\d+", "#", module))
+        layer = "".join(re.findall(r"\d+", module))
+        return theirs and f"{theirs.replace('#', layer)}.{LEAVES.get(leaf, leaf)}"
+
+    def within(self, module: str) -> tuple[str, ...]:
+        """How their names start for the weights of one of our modules."""
+        return tuple(f"{theirs}." for ours, theirs in self._modules.items() if ours.startswith(module))
 
 
 def head_name(family: Family, kind: str, leaf: str) -> str:
     """Their name for the weight or the bias of a task's head."""
-    return their_name(family, f"heads.{TASK_CLASSES[kind][1]}.dense.{leaf}")
+    its_class, head = TASK_CLASSES[kind]
+    return str(Names(family, its_class).of(f"heads.{head}.dense.{leaf}"))
 
 
 def oriented(name: str, array: Any) -> np.ndarray:

@@ -16,10 +16,10 @@ from bertjax.storage.transformers.names import (
     OWN_KEY,
     PROBLEM_TYPES,
     TASK_CLASSES,
+    Names,
     head_mark,
     head_name,
     oriented,
-    their_name,
 )
 from bertjax.storage.transformers.tensors import read_tensors, refuse_tensorflow
 from bertjax.system.files import PathLike, as_path, read_json, read_settings
@@ -37,9 +37,9 @@ def _task(
     model: PathLike, family: Family, settings: dict[str, Any], tensors: dict[str, np.ndarray]
 ) -> tuple[TaskConfig | None, int]:
     """What a fine-tuned model does, and how many outputs its head has."""
-    architectures = settings.get("architectures") or []
+    architectures = [f"For{name.rpartition('For')[2]}" for name in settings.get("architectures") or []]
     kind = next(
-        (kind for kind, (name, _) in TASK_CLASSES.items() if family.class_prefix + name in architectures),
+        (kind for kind, (name, _) in TASK_CLASSES.items() if name in architectures),
         None,
     )
     # transformers reads a left-to-right model at [CLS], which has seen nothing.
@@ -71,6 +71,8 @@ def _task(
 def download(model: PathLike) -> Path:
     """The model's folder, with all that `load` and sentence-transformers' settings need."""
     refuse_tensorflow(as_path(model))
+    if (config := model_folder(model, ["config.json"]) / "config.json").exists():
+        _family(model, read_json(config))  # So that another kind of model is refused before it is fetched.
     modules = ["modules.json", "*sentence_*.json", "[0-9]_*/config.json", "[0-9]_*/model.safetensors"]
     return model_folder(model, ["config.json", "model*.safetensors", *TOKENIZER_FILES, *modules])
 
@@ -80,35 +82,39 @@ def load(model: PathLike, folder: Path) -> tuple[Network, Tokenizer, TaskConfig 
     require((folder / "config.json").exists(), f"{model} is not a model: it has no run.json or config.json.")
     settings = read_json(folder / "config.json")
     family = _family(model, settings)
+    settings = family.config_defaults | settings
     tokenizer = Tokenizer.load(folder)
     tensors = read_tensors(model, folder, family)
+    family.after_reading(settings, tensors)
+    task, outputs = _task(model, family, settings, tensors)
+    names = Names(family, TASK_CLASSES[task.kind][0] if task else "")
 
     def holds(module: str) -> bool:
-        prefixes = tuple(
-            theirs + "." for ours, theirs in family.module_names.items() if ours.startswith(module)
-        )
-        return any(name.startswith(prefixes) for name in tensors)
+        return any(name.startswith(names.within(module)) for name in tensors)
 
-    task, outputs = _task(model, family, settings, tensors)
     heads = (
         [TASK_CLASSES[task.kind][1]] if task else [head for head in ("mlm", "nsp") if holds(f"heads.{head}")]
     )
     require(
         settings.get("tie_word_embeddings", True) or "mlm" not in heads,
-        f"{model} has tie_word_embeddings false, and BERT's output embeddings are tied to its input ones.",
+        f"{model} has tie_word_embeddings false, and bertjax's output embeddings are tied to its input ones.",
     )
-    pooler = holds("encoder.pooler") or "nsp" in heads or "sequence" in heads
+    pooler = (
+        holds("encoder.pooler")
+        or "nsp" in heads
+        or ("sequence" in heads and bool(names.within("encoder.pooler")))
+    )
     network = abstract_network(_config(model, family, settings, pooler=pooler, outputs=outputs), heads)
     weights = {}
     for name, like in weights_of(network).items():
-        theirs = their_name(family, name)
+        theirs = str(names.of(name))
         require(theirs in tensors, f"{model} lacks the weight {theirs}.")
         weights[name] = oriented(name, tensors.pop(theirs))
         require(
             weights[name].shape == like.shape, f"{model}: {theirs} does not have the shape in config.json."
         )
     unused = sorted(tensors.keys() - set(family.buffers))
-    of_encoder = [name for name in unused if name.startswith(("encoder.", "embeddings."))]
+    of_encoder = [name for name in unused if name.startswith(family.encoder_parts) and "pooler" not in name]
     require(not of_encoder, f"{model} has weights that its config.json does not describe: {of_encoder[:1]}.")
     if unused:
         log.info("Not used from %s: %s.", model, ", ".join(unused))
@@ -153,7 +159,7 @@ def _family(model: PathLike, settings: dict[str, Any]) -> Family:
 
 
 def _config(model: PathLike, family: Family, settings: dict[str, Any], **more: Any) -> ModelConfig:
-    wanted = settings.get("hidden_act", "gelu")
+    wanted = settings.get(family.activation_key, "gelu")
     activation = next((ours for ours, names in ACTIVATIONS.items() if wanted in names), None)
     require(activation, f"{model} uses the activation {wanted}, which bertjax does not have.")
     values = {ours: settings[theirs] for ours, theirs in family.config_names.items() if theirs in settings}

@@ -79,7 +79,7 @@ def _tie(model: PathLike, tensors: dict[str, np.ndarray], family: Family) -> Non
                 tensors[name] = array
             require(
                 np.array_equal(tensors.setdefault(name, array), array),
-                f"{model} has output embeddings of its own, and BERT's are tied to its input embeddings.",
+                f"{model} has output embeddings of its own, and bertjax's are tied to its input embeddings.",
             )
 
 

@@ -11,6 +11,7 @@ from bertjax.config.schema import TaskConfig
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
 from bertjax.model.activations import built_in_name
+from bertjax.model.families.base import Family
 from bertjax.model.families.catalog import family_of
 from bertjax.model.network import Network
 from bertjax.storage.transformers.names import (
@@ -18,10 +19,10 @@ from bertjax.storage.transformers.names import (
     OWN_KEY,
     PROBLEM_TYPES,
     TASK_CLASSES,
+    Names,
     head_mark,
     head_name,
     oriented,
-    their_name,
 )
 from bertjax.system.files import new_folder, write_json
 from bertjax.tokenization.tokenizer import Tokenizer
@@ -46,19 +47,22 @@ def export(
     heads = [name for name in network.heads if f"heads.{name}.dense" in family.module_names]
     if own := [name for name in network.heads if name not in heads]:
         log.info("transformers has no place for the head of %s, so that is left out.", ", ".join(own))
-    kind = TASK_CLASSES[task.kind][0] if task else _pretraining_class(heads, config.causal)
+    its_class = TASK_CLASSES[task.kind][0] if task else _pretraining_class(family, heads, config.causal)
     settings = {
         "model_type": family.model_type,
-        "architectures": [family.class_prefix + kind],
-        "hidden_act": _their_activation(network),
+        "architectures": [family.class_prefix + its_class],
+        family.activation_key: _their_activation(network),
         "pad_token_id": tokenizer.special_id("pad"),
         **{theirs: getattr(config, ours) for ours, theirs in family.config_names.items()},
     }
-    tensors = {}
-    for name, array in weights_of(network).items():
-        if name.startswith(("encoder.", *(f"heads.{head}." for head in heads))):
-            prefix = family.encoder_prefix if heads and name.startswith("encoder.") else ""
-            tensors[prefix + their_name(family, name)] = oriented(name, array)
+    names, weights = Names(family, its_class), weights_of(network)
+    tensors = {theirs: oriented(name, weights[name]) for name in weights if (theirs := names.of(name))}
+    family.before_writing(settings, tensors)
+    if heads:
+        tensors = {
+            family.encoder_prefix + name if name.startswith(family.encoder_parts) else name: tensor
+            for name, tensor in tensors.items()
+        }
     if task and task.kind == "regress":
         weight, bias = (head_name(family, task.kind, leaf) for leaf in ("weight", "bias"))
         tensors[weight], tensors[bias] = tensors[weight] * task.scale, tensors[bias] * task.scale + task.shift
@@ -84,21 +88,27 @@ def _their_activation(network: Network) -> str:
 
 
 def _require_expressible(network: Network) -> None:
-    config = network.encoder.config
+    config, family = network.encoder.config, family_of(network.encoder.config)
     for present, part in [
         (config.bilstm, "a BiLSTM"),
+        (config.causal and not family.causal_class, "a left-to-right model"),
+        (
+            config.table_width != config.width and "embedding_width" not in family.config_names,
+            "narrow embeddings",
+        ),
         (config.features not in ((), (config.layers,)), "a head on other layers than the last"),
         (config.causal and "sequence" in network.heads, "a head on a left-to-right model's last token"),
     ]:
         require(
-            not present, f"transformers' BERT cannot express {part}. Use this model with bertjax predict."
+            not present,
+            f"transformers' {family.class_prefix} cannot express {part}. Use this model in bertjax.",
         )
 
 
-def _pretraining_class(heads: list[str], causal: bool) -> str:
+def _pretraining_class(family: Family, heads: list[str], causal: bool) -> str:
     return {
         (): "Model",
-        ("mlm",): "LMHeadModel" if causal else "ForMaskedLM",
+        ("mlm",): str(family.causal_class) if causal else "ForMaskedLM",
         ("nsp",): "ForNextSentencePrediction",
         ("mlm", "nsp"): "ForPreTraining",
     }[tuple(sorted(heads))]
