@@ -249,6 +249,16 @@ def their_toy(family, kind, folder, **changes):
         "max_position_embeddings": 66,
     }
     own = {
+        "modernbert": {
+            "intermediate_size": 24,
+            "num_hidden_layers": 2,
+            "local_attention": 6,
+            "hidden_activation": "silu",
+            "classifier_pooling": "cls" if kind == "MultipleChoice" else "mean",
+            "global_rope_theta": 50.0,
+            "local_rope_theta": 7.0,
+        }
+        | {f"{name}_token_id": 0 for name in ("bos", "eos", "cls", "sep")},
         "distilbert": {"hidden_dim": 24, "activation": "silu"},
         "electra": {"embedding_size": 8, "intermediate_size": 24, "hidden_act": "silu"},
     }.get(family, {"intermediate_size": 24, "type_vocab_size": 1, "hidden_act": "silu"})

@@ -18,6 +18,7 @@ from bertjax.config.schema import (
 )
 from bertjax.config.settings import FinetuneSettings, PretrainSettings, TrainSettings
 from bertjax.errors import require
+from bertjax.rounding import round_up
 
 SIZES = {  # layers, width
     "tiny": (2, 128),
@@ -48,9 +49,12 @@ def _sized(size: str, changes: dict[str, Any]) -> ModelConfig:
     layers, width = SIZES[size]
     width = changes.get("width", width)
     heads = next(n for n in range(max(width // HEAD_WIDTH, 1), 0, -1) if width % n == 0)
-    return ModelConfig.given(
-        {"layers": layers, "width": width, "heads": heads, "ffn_width": 4 * width} | changes
-    )
+    shape: dict[str, Any] = {"layers": layers, "width": width, "heads": heads, "ffn_width": 4 * width}
+    if changes.get("family") == "modernbert":
+        # With its gate, a block then has about as many weights as BERT's.
+        shape |= {"ffn_width": round_up(8 * width // 3, min(width, 64)), "max_positions": 8192}
+        shape |= {"norm_epsilon": 1e-5, "sequence_pooling": "mean"}
+    return ModelConfig.given(shape | changes)
 
 
 @dataclass(frozen=True)
@@ -238,8 +242,13 @@ def _model(
         changes.setdefault("attention_dropout", settings.dropout)
     longest = max(settings.seq_len, settings.phase2_seq_len or 0)
     if start is None:
-        return _sized(settings.size or "tiny", {"max_positions": max(512, longest)} | changes)
+        new = _sized(settings.size or "tiny", changes)
+        return replace(new, max_positions=max(new.max_positions, longest))
 
+    family = changes.setdefault("family", start.family)
+    require(
+        family == start.family, f"the --init model is a {start.family}, not a {family}. Leave out --family."
+    )
     start = replace(start, layers=settings.layers or start.layers)
     asked = _sized(settings.size, changes) if settings.size else replace(start, **changes)
     for name in _SHAPE:

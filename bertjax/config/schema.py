@@ -13,6 +13,7 @@ Size = Literal["tiny", "mini", "small", "medium", "base", "large"]
 Precision = Literal["auto", "float32", "bfloat16"]
 Glue = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
 OptimizerName = Literal["adamw", "lamb", "muon"]
+NewFamily = Literal["bert", "modernbert"]
 RecipeName = Literal["standard", "paper", "fast"]
 
 MIN_SEQ_LEN = 8
@@ -64,10 +65,20 @@ class ModelConfig(Settings):
     """The kind of encoder."""
     embedding_width: int | None = None
     """Of the embeddings' tables, if they are narrower than the layers, as a small ELECTRA's are."""
+    window: int = 128
+    """In ModernBERT's local layers, a token sees half this many to each side."""
+    global_every: int = 3
+    """One of that many of ModernBERT's layers sees the whole sequence, from the first on."""
+    rotary_bases: tuple[float, float] = (160_000.0, 10_000.0)
+    """Of the angles by which ModernBERT marks positions, in its global layers and in its local ones."""
+    sequence_pooling: Literal["cls", "mean"] = "cls"
+    """Whether a head for whole sequences reads the first token, or the mean of all."""
 
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
-        self._within("layers", 1, 1000)
+        self._within("layers global_every", 1, 1000)
+        self._within("window", 2)
+        require(min(self.rotary_bases) > 0, f"rotary_bases must be above 0, not {self.rotary_bases}.")
         self._within("width embedding_width heads ffn_width max_positions type_vocab_size", 1, 2**17)
         self._within("dropout attention_dropout head_dropout", 0, 0.99)
         require(self.width % self.heads == 0, f"width {self.width} is not a multiple of heads {self.heads}.")

@@ -11,6 +11,7 @@ from bertjax.config.schema import (
     MAX_STEP_TOKENS,
     MAX_VOCAB_SIZE,
     MIN_SEQ_LEN,
+    NewFamily,
     OptimizerConfig,
     OptimizerName,
     Precision,
@@ -178,6 +179,8 @@ class _Essentials(Settings):
 class _Shape(Settings):
     group: ClassVar[str] = "model"
 
+    family: NewFamily | None = None
+    """The kind of encoder. Default: bert, or that of --init."""
     activation: str | None = None
     """gelu (default), gelu_tanh, relu, relu2, leaky_relu, leaky_relu:SLOPE, tanh, sigmoid or silu."""
     layers: int | None = None
@@ -187,7 +190,7 @@ class _Shape(Settings):
     heads: int | None = None
     """Attention heads. Default: width / 64."""
     ffn_width: int | None = None
-    """Feed-forward width. Default: 4 x width."""
+    """Feed-forward width. Default: 4 x width, or two thirds of that behind a gate."""
     dropout: float | None = None
     """Default: 0.1 or that of --init. fast: by the number of epochs, from 0."""
     attention_dropout: float | None = None

@@ -56,8 +56,10 @@ class Encoder(nnx.Module):
         family, part = family_of(config), by_name(rngs)
         self.embeddings = family.embeddings(config, dtype, part("embeddings"))
         self.layers = nnx.List(
-            family.layer(config, self.activation, dtype, kernel, part(str(n))) for n in range(config.layers)
+            family.layer_class(config, n, self.activation, dtype, kernel, part(str(n)))
+            for n in range(config.layers)
         )
+        self.final_norm = family.final_norm(config)
         self.pooler = Dense(config.width, config.width, dtype, part("pooler")) if config.pooler else None
 
     def __call__(
@@ -78,20 +80,29 @@ class Encoder(nnx.Module):
         def apply(layer: Any, depth: ArrayLike, x: Array, positions: Array | None = None) -> Array:
             return layer(x, positions, sequence_ids, site(noise, depth))
 
-        def carry_and_keep(x: Array, layer_and_depth: tuple[Any, Array]) -> tuple[Array, Array]:
-            output = apply(*layer_and_depth, x)
-            return output, output
+        def carry_and_keep(x: Array, layers_and_depth: tuple[list[Any], Array]) -> tuple[Array, list[Array]]:
+            layers, depth = layers_and_depth
+            outputs = [x := apply(layer, depth + number, x) for number, layer in enumerate(layers)]
+            return x, outputs
+
+        def unroll(layers: list[Any]) -> None:
+            for layer in layers:
+                states.append(apply(layer, len(states), states[-1]))
 
         apply = jax.checkpoint(apply) if self.remat else apply
         states, (*inner, last) = [x], self.layers
-        if self.scan and inner:
-            stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *inner), jnp.arange(len(inner)) + 1
-            x, outputs = jax.lax.scan(carry_and_keep, x, stacked)
-            states += list(outputs)
-        else:
-            for depth, layer in enumerate(inner, 1):
-                states.append(x := apply(layer, depth, x))
-        states.append(apply(last, len(self.layers), x, positions))
+        first, period = family_of(self.config).repeats(self.config)
+        starts = range(first, len(inner) - period + 1, period) if self.scan else ()
+        if starts:
+            unroll(inner[:first])
+            rounds = [inner[start : start + period] for start in starts]
+            stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *rounds), jnp.array(starts) + 1
+            x, outputs = jax.lax.scan(carry_and_keep, states[-1], stacked)
+            states += [output[number] for number in range(len(starts)) for output in outputs]
+            states[-1] = x  # The same values, but then nothing needs the others unless they are asked for.
+        unroll(inner[len(states) - 1 :])
+        x = apply(last, len(self.layers), states[-1], positions)
+        states.append(self.final_norm(x) if self.final_norm else x)
         return [state.astype(jnp.float32) for state in states]
 
     def pool(self, first_tokens: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:

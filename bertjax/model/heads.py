@@ -19,19 +19,29 @@ Hidden = Float[Array, "rows slots width"]
 Logits = Float[Array, "rows slots outputs"]
 
 
-class TokenHead(nnx.Module):
+class Transform(nnx.Module):
+    """A dense layer to the embeddings' width, an activation and a norm."""
+
+    def __init__(self, encoder: Encoder, width: int, rngs: nnx.Rngs) -> None:
+        config, bias = encoder.config, family_of(encoder.config).has_biases
+        self.dense = Dense(width, config.table_width, encoder.dtype, rngs, bias=bias)
+        self.norm = LayerNorm(config.table_width, config.norm_epsilon, bias=bias)
+
+    def transformed(self, x: Float[Array, "*batch width"], encoder: Encoder) -> Float[Array, "*batch width"]:
+        own = family_of(encoder.config).word_activation
+        activation = get_activation(own) if own else encoder.activation
+        return self.norm(activation(self.dense(x)))
+
+
+class TokenHead(Transform):
     """Vocabulary logits, through the encoder's own token embeddings."""
 
     def __init__(self, encoder: Encoder, width: int, rngs: nnx.Rngs) -> None:
-        config = encoder.config
-        self.dense = Dense(width, config.table_width, encoder.dtype, rngs)
-        self.norm = LayerNorm(config.table_width, config.norm_epsilon)
-        self.bias = initial_vector(config.vocab_size, 0)
+        super().__init__(encoder, width, rngs)
+        self.bias = initial_vector(encoder.config.vocab_size, 0)
 
     def _transformed(self, x: Hidden, encoder: Encoder) -> Float[Array, "targets width"]:
-        own = family_of(encoder.config).word_activation
-        activation = get_activation(own) if own else encoder.activation
-        return self.norm(activation(self.dense(x.reshape(-1, x.shape[-1]))))
+        return self.transformed(x.reshape(-1, x.shape[-1]), encoder)
 
     def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
         table = encoder.embeddings.tokens[...]
@@ -71,12 +81,17 @@ class TagHead(nnx.Module):
     """At any token: a logit for each tag."""
 
     def __init__(self, encoder: Encoder, width: int, rngs: nnx.Rngs) -> None:
-        self.dense = Dense(width, encoder.config.outputs, jnp.float32, rngs)
+        config = encoder.config
+        self.transform = Transform(encoder, width, rngs) if family_of(config).tasks_share_transform else None
+        self.dense = Dense(config.table_width if self.transform else width, config.outputs, jnp.float32, rngs)
+
+    def _transformed(self, x: Hidden, encoder: Encoder) -> Hidden:
+        return self.transform.transformed(x, encoder) if self.transform else x
 
     def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
         config = encoder.config
         rate = config.dropout if config.head_dropout is None else config.head_dropout
-        return self.dense(dropout(x, rate, noise, jnp.arange(x.shape[1])[None]))
+        return self.dense(dropout(self._transformed(x, encoder), rate, noise, jnp.arange(x.shape[1])[None]))
 
 
 class SequenceHead(TagHead):
@@ -90,7 +105,7 @@ class SpanHead(TagHead):
     """At any token: logits that the answer starts there, and that it ends there. It has no dropout."""
 
     def __call__(self, x: Hidden, encoder: Encoder, noise: Noise | None) -> Logits:
-        return self.dense(x)
+        return self.dense(self._transformed(x, encoder))
 
 
 HEADS: dict[str, Callable[[Encoder, int, nnx.Rngs], Any]] = {

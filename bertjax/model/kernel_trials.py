@@ -11,6 +11,7 @@ from jax import Array
 
 from bertjax.config.schema import ModelConfig
 from bertjax.model.attention import attend
+from bertjax.model.families.catalog import family_of
 from bertjax.model.ops.kernels import Kernel
 from bertjax.model.ops.matmul import hidden_type
 
@@ -20,9 +21,11 @@ _CLEARLY_SLOWER = 1.2
 """A closer race could end otherwise next time, and a resumed run would then round otherwise."""
 
 
-def _with_gradients(kernel: Kernel | None, causal: bool) -> Callable[..., Array]:
+def _with_gradients(kernel: Kernel | None, causal: bool, reach: int | None = None) -> Callable[..., Array]:
     def results(ids: Array, upstream: Array, *inputs: Array) -> Array:
-        function = partial(attend, sequence_ids=ids, causal=causal, dtype=jnp.bfloat16, kernel=kernel)
+        function = partial(
+            attend, sequence_ids=ids, causal=causal, dtype=jnp.bfloat16, kernel=kernel, reach=reach
+        )
         output, pull_back = jax.vjp(function, *inputs)
         return jnp.stack([output, *pull_back(upstream)]).reshape(4, -1)
 
@@ -37,7 +40,12 @@ def kernel_fault(kernel: Kernel, config: ModelConfig, length: int) -> str | None
     sequence_ids = (np.arange(length) * 7 // (2 * length) + 1) % 4 * np.array([[1], [0]])
     try:
         fused, plain = (
-            np.asarray(_with_gradients(candidate, config.causal)(sequence_ids, *arrays))
+            np.concatenate(
+                [
+                    _with_gradients(candidate, config.causal, reach)(sequence_ids, *arrays)
+                    for reach in family_of(config).reaches(config)
+                ]
+            )
             for candidate in (kernel, None)
         )
     except Exception as error:  # A missing library, an old chip or an odd shape each fail in their own way.

@@ -55,10 +55,15 @@ def same_sequence(sequence_ids: Int[Array, "rows length"], positions: Int[Array,
 
 
 def visibility(
-    sequence_ids: Int[Array, "rows length"], positions: Int[Array, "rows queries"], causal: bool
+    sequence_ids: Int[Array, "rows length"],
+    positions: Int[Array, "rows queries"],
+    causal: bool,
+    reach: int | None = None,
 ) -> Bool[Array, "rows queries length"]:
     """What each query may see. Padding sees padding, so that no softmax is over nothing."""
     visible = same_sequence(sequence_ids, positions)
+    if reach is not None:
+        visible &= jnp.abs(jnp.arange(sequence_ids.shape[1]) - positions[:, :, None]) <= reach
     return visible & (jnp.arange(sequence_ids.shape[1]) <= positions[:, :, None]) if causal else visible
 
 
@@ -75,7 +80,13 @@ class Dense(nnx.Module):
     """`x @ kernel + bias`, with a `kernel` of [inputs, outputs]."""
 
     def __init__(
-        self, inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, deviation: float = 0.02
+        self,
+        inputs: int,
+        outputs: int,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+        deviation: float = 0.02,
+        bias: bool = True,
     ) -> None:
         if outputs < inputs:
             self.kernel: nnx.Param = NarrowingKernel(
@@ -83,7 +94,7 @@ class Dense(nnx.Module):
             )
         else:
             self.kernel = initial_matrix(inputs, outputs, rngs, deviation)
-        self.bias = initial_vector(outputs, 0)
+        self.bias = initial_vector(outputs, 0) if bias else None
         self.dtype = dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -97,19 +108,20 @@ class Dense(nnx.Module):
         kernel = self.kernel.get_raw_value()
         flipped = isinstance(kernel, Transposed)
         matrix = kernel.weight[...] if flipped else self.kernel[...]
-        y = matmul(x.reshape(-1, x.shape[-1]), matrix, self.dtype, self.bias[...], flip_b=flipped)
+        bias = None if self.bias is None else self.bias[...]
+        y = matmul(x.reshape(-1, x.shape[-1]), matrix, self.dtype, bias, flip_b=flipped)
         return y.reshape(*x.shape[:-1], -1)
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float, bias: bool = True) -> None:
         self.scale = initial_vector(width, 1)
-        self.bias = initial_vector(width, 0)
+        self.bias = initial_vector(width, 0) if bias else None
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        y = _standardised(x, self.epsilon) * self.scale[...] + self.bias[...]
-        return y.astype(x.dtype)
+        y = _standardised(x, self.epsilon) * self.scale[...]
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
 def _mean(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """An encoder joined to its heads."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from itertools import accumulate
 from typing import Any
@@ -19,7 +20,7 @@ from bertjax.model.bilstm import BiLSTM
 from bertjax.model.dropout import Noise, site
 from bertjax.model.encoder import Encoder
 from bertjax.model.heads import HEADS, Hidden, Logits
-from bertjax.model.layers import LayerNorm, by_name, gather, last_positions
+from bertjax.model.layers import LayerNorm, by_name, gather, last_positions, same_sequence
 from bertjax.model.ops.kernels import Kernel
 from bertjax.weights import Weights, weights_of
 
@@ -94,17 +95,26 @@ class Network(nnx.Module):
         ends = (
             last_positions(sequence_ids, positions) if whole and (config.causal or self.bilstm) else positions
         )
+        averaged = whole and config.sequence_pooling == "mean"
         if config.features:
             states = self.encoder.hidden_states(inputs)
             x = jax.lax.stop_gradient(jnp.concatenate([states[feature] for feature in config.features], -1))
-        elif self.bilstm:
+        elif self.bilstm or averaged:
             x = self.encoder(inputs, noise=noise)
         else:
             return self.encoder(inputs, ends, noise)
         if not (self.bilstm and self.bilstm_norm):
-            return gather(x, ends)
+            return sequence_means(x, sequence_ids, positions) if averaged else gather(x, ends)
         forward, backward = jnp.split(self.bilstm(x, sequence_ids), 2, -1)
         return self.bilstm_norm(jnp.concatenate([gather(forward, ends), gather(backward, positions)], -1))
+
+
+def sequence_means(
+    x: Hidden, sequence_ids: Int[Array, "rows length"], positions: Int[Array, "rows slots"]
+) -> Hidden:
+    """Of the sequences at `positions`."""
+    members = same_sequence(sequence_ids, positions).astype(x.dtype)
+    return jnp.matmul(members, x, precision="highest") / members.sum(-1, keepdims=True)
 
 
 def abstract_network(config: ModelConfig, heads: Iterable[str], **options: Any) -> Network:
@@ -131,3 +141,15 @@ def random_weights(network: Network, seed: int, names: Collection[str] | None = 
 
     # Compiled, only the named ones are computed. Uncompiled, equal shapes share their compilation.
     return (values if names is None else jax.jit(values))(jax.random.key(seed))
+
+
+def inherited(network: Network, known: Weights) -> Weights:
+    """Of another model's weights, those that a network with a new head starts from."""
+    wanted = weights_of(network)
+    found = {name: weight for name, weight in known.items() if name.startswith("encoder.")}
+    for name, weight in known.items():
+        if part := re.fullmatch(r"heads\.(?:mlm|\w+\.transform)\.((?:dense|norm)\.\w+)", name):
+            for new in (f"heads.{head}.transform.{part[1]}" for head in network.heads):
+                if new in wanted and wanted[new].shape == weight.shape:
+                    found[new] = weight
+    return found

@@ -20,7 +20,7 @@ from bertjax.errors import require
 from bertjax.messages import log
 from bertjax.model.activations import remembered
 from bertjax.model.families.catalog import family_of
-from bertjax.model.network import abstract_network
+from bertjax.model.network import abstract_network, inherited
 from bertjax.model.sizing import step_work
 from bertjax.storage import resuming, runs
 from bertjax.system import hosts, runtime
@@ -31,7 +31,7 @@ from bertjax.tasks.job import Finetuning
 from bertjax.training.fit import Run, Stage
 from bertjax.training.shared_work import SharedWork
 from bertjax.training.sparse import UsedRows
-from bertjax.weights import Weights, weights_of, with_weights
+from bertjax.weights import weights_of, with_weights
 from bertjax.workflows.devices import announce, arrange, trainer_for
 from bertjax.workflows.kept_heads import kept_head
 from bertjax.workflows.labelled_data import Examples, read_examples, task_from_settings
@@ -118,7 +118,8 @@ def _train(
     """`recipe` is that of a run which is resumed."""
     task, training, held, overlapping = examples
     activation = start.network.encoder.activation
-    shape = recipe.model if recipe else finetune_model(settings, start.config, pooled=task.head == "sequence")
+    pooled = task.head == "sequence" and not family_of(start.config).tasks_share_transform
+    shape = recipe.model if recipe else finetune_model(settings, start.config, pooled)
     kept = kept_head(task.config, shape, start, training)
     if not recipe:
         task = task_for(_at_own_length(kept.task, start, settings), task.tokenizer) if kept else task
@@ -145,7 +146,7 @@ def _train(
 
     announce(Bert(network, task.tokenizer), execution)
     _announce(recipe)
-    known = kept.weights if kept else _encoder_weights(start)
+    known = kept.weights if kept else inherited(network, weights_of(start.network))
     # In float32, like `evaluate` and `predict`, so that all three agree.
     predictor = shared.once((shape, task), lambda: inference.Predictor(network, task, "float32", None))
     trainer = trainer_for(execution, job, network, shared, task)
@@ -184,10 +185,6 @@ def _at_own_length(task: TaskConfig, start: Bert, settings: FinetuneSettings) ->
     """By default a model that keeps its head reads no less of a text than it did."""
     assert start.task
     return task if settings.max_len else replace(task, max_len=max(task.max_len, start.task.max_len))
-
-
-def _encoder_weights(bert: Bert) -> Weights:
-    return {name: weight for name, weight in weights_of(bert.network).items() if name.startswith("encoder.")}
 
 
 def _announce(recipe: FinetuneRecipe) -> None:

@@ -15,8 +15,9 @@ from bertjax.data.corpus.prepared import is_corpus, read_corpus_manifest
 from bertjax.data.sources.finding import Sources, as_list, is_name
 from bertjax.errors import require
 from bertjax.model.activations import Activation
+from bertjax.model.families.catalog import FAMILIES
 from bertjax.model.sizing import encoder_parameters, pretraining_parameters
-from bertjax.objectives.catalog import DEFAULT, needs_of, objective_of, works_of
+from bertjax.objectives.catalog import needs_of, objective_of, works_of
 from bertjax.system import cost, hardware, runtime
 from bertjax.system.files import PathLike, as_path
 
@@ -43,7 +44,7 @@ def plan(call: _Plan, stated: Stated) -> dict[str, Any]:
     """Parameters, FLOPs, memory, hours and cost of `pretrain` with the same arguments. It writes nothing."""
     settings = PlanSettings(**{name: value for name, value in stated.items() if not callable(value)})
     devices = hardware.named(settings.accelerator) if settings.accelerator else runtime.hardware()
-    start, objective = _start(call.init)
+    start, objective = _start(call.init, settings.family or "bert")
     summary = _summary(call.corpus)
     teacher, _ = _start(call.teacher)
     kept = None if settings.new_vocabulary else start or teacher
@@ -93,9 +94,9 @@ def plan(call: _Plan, stated: Stated) -> dict[str, Any]:
     }
 
 
-def _start(init: "PathLike | Bert | None") -> tuple[ModelConfig | None, str]:
+def _start(init: "PathLike | Bert | None", family: str = "bert") -> tuple[ModelConfig | None, str]:
     if init is None:
-        return None, DEFAULT
+        return None, FAMILIES[family].usual_objective
     from bertjax.bert import load  # It imports orbax, which takes a second.
 
     start = load(init)

@@ -21,12 +21,12 @@ from bertjax.data.sources.finding import Sources
 from bertjax.errors import require
 from bertjax.messages import log
 from bertjax.model.activations import Activation, activation_name, get_activation, remembered
-from bertjax.model.families.catalog import family_of
+from bertjax.model.families.catalog import FAMILIES, family_of
 from bertjax.model.head_start import with_head_start
 from bertjax.model.network import Network, abstract_network
 from bertjax.model.transplant import with_vocabulary
 from bertjax.objectives.batches import Rows, held_out_rows
-from bertjax.objectives.catalog import DEFAULT, needs_of, objective_of, objectives_in, works_of
+from bertjax.objectives.catalog import needs_of, objective_of, objectives_in, works_of
 from bertjax.objectives.job import SCORES, Pretraining
 from bertjax.objectives.sampled_softmax import Sampler
 from bertjax.storage import resuming, runs
@@ -165,7 +165,8 @@ def _loaded(model: PathLike | Bert | None) -> Bert | None:
 def recipe_for(
     settings: PretrainSettings, start: Bert | None, text: Corpus | None = None, teacher: Bert | None = None
 ) -> Recipe:
-    objective = settings.objective or (objective_of(start.network) if start else DEFAULT)
+    usual = objective_of(start.network) if start else FAMILIES[settings.family or "bert"].usual_objective
+    objective = settings.objective or usual
     needs, shape = needs_of(objective), start.config if start else None
     if text is None:
         return make_recipe(settings, needs, shape)

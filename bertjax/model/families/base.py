@@ -8,8 +8,6 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from bertjax.config.schema import ModelConfig
-from bertjax.model.activations import Activation
-from bertjax.model.ops.kernels import Kernel
 from bertjax.weights import Role
 
 Json = dict[str, Any]
@@ -30,10 +28,17 @@ class Costs(NamedTuple):
 
 class Family(ABC):
     token_table: ClassVar[str] = "encoder.embeddings.tokens"
+    layer_class: ClassVar[type]
+    """Built from (config, number, activation, dtype, kernel, rngs). Its modules take (context, positions,
+    sequence_ids, noise) to their output at those positions."""
     usual_objective: ClassVar[str] = "mlm"
     word_activation: ClassVar[str | None] = None
     """In the masked-word head. None: the encoder's."""
     pooler_activation: ClassVar[str] = "tanh"
+    has_biases: ClassVar[bool] = True
+    """In the masked-word head's dense layer and norm."""
+    tasks_share_transform: ClassVar[bool] = False
+    """Whether a task's head starts with a copy of those two, in place of a pooler."""
 
     # In transformers:
     model_type: ClassVar[str]
@@ -75,27 +80,34 @@ class Family(ABC):
     def embeddings(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
         """A module from `Inputs` to [rows, length, width] in `hidden_type`. Its table is `tokens`."""
 
-    @abstractmethod
-    def layer(
-        self,
-        config: ModelConfig,
-        activation: Activation,
-        dtype: DTypeLike,
-        kernel: Kernel | None,
-        rngs: nnx.Rngs,
-    ) -> Any:
-        """A module from (context, positions, sequence_ids, noise) to its output at those positions."""
+    def final_norm(self, config: ModelConfig) -> Any:
+        """A module after the last layer, if it has one."""
+        return None
 
-    @abstractmethod
+    def repeats(self, config: ModelConfig) -> tuple[int, int]:
+        """From which layer on, and after how many, its layers are built alike. Those can share a loop."""
+        return 0, 1
+
+    def reaches(self, config: ModelConfig) -> tuple[int | None, ...]:
+        """How far to each side its kinds of layer see. None: the whole sequence."""
+        return (None,)
+
     def role(self, name: str, weight: Any) -> Role:
         """Of each weight of a network, its heads included."""
+        if weight.ndim != 2:
+            return Role.VECTOR
+        if "embeddings" in name and "projection" not in name:
+            return Role.POSITION_TABLE if "embeddings.positions" in name else Role.TABLE
+        # The masked-word head's dense layer is as wide as the others, and sees about as many tokens.
+        is_head = "pooler" in name or ("heads." in name and "heads.mlm." not in name)
+        return Role.HEAD if is_head else Role.HIDDEN_MATRIX
 
     @abstractmethod
     def costs(self, config: ModelConfig) -> Costs: ...
 
     @abstractmethod
     def layer_multiplications(self, config: ModelConfig, length: int, queries: int) -> int:
-        """In a layer's forward products, on one row of which it gives `queries` outputs."""
+        """In an average layer's forward products, on one row of which it gives `queries` outputs."""
 
     @abstractmethod
     def pretraining_head_parameters(self, config: ModelConfig) -> int: ...

@@ -1,6 +1,6 @@
 """BERT (Devlin et al. 2019): learnt positions, and a norm after each block."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -17,7 +17,6 @@ from bertjax.model.families.base import Costs, Family
 from bertjax.model.layers import Dense, LayerNorm, all_positions, gather, initial_matrix
 from bertjax.model.ops.kernels import Kernel
 from bertjax.model.ops.matmul import hidden_type, lookup
-from bertjax.weights import Role
 
 
 class Embeddings(nnx.Module):
@@ -43,6 +42,7 @@ class Layer(nnx.Module):
     def __init__(
         self,
         config: ModelConfig,
+        number: int,
         activation: Activation,
         dtype: DTypeLike,
         kernel: Kernel | None,
@@ -95,7 +95,7 @@ TASK_NAMES = {
 
 class BertFamily(Family):
     model_type, class_prefix, encoder_prefix = "bert", "Bert", "bert."
-    usual_objective = "mlm+nsp"
+    layer_class, usual_objective = Layer, "mlm+nsp"
     causal_class: ClassVar[str | None] = "LMHeadModel"
     has_types: ClassVar[bool] = True
     encoder_parts: ClassVar[tuple[str, ...]] = "embeddings.", "encoder.", "pooler."
@@ -138,25 +138,6 @@ class BertFamily(Family):
 
     def embeddings(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> Embeddings:
         return Embeddings(config, self.has_types, dtype, rngs)
-
-    def layer(
-        self,
-        config: ModelConfig,
-        activation: Activation,
-        dtype: DTypeLike,
-        kernel: Kernel | None,
-        rngs: nnx.Rngs,
-    ) -> Layer:
-        return Layer(config, activation, dtype, kernel, rngs)
-
-    def role(self, name: str, weight: Any) -> Role:
-        if weight.ndim != 2:
-            return Role.VECTOR
-        if "embeddings" in name and "projection" not in name:
-            return Role.POSITION_TABLE if "embeddings.positions" in name else Role.TABLE
-        # The masked-word head's dense layer is as wide as the others, and sees about as many tokens.
-        is_head = "pooler" in name or ("heads." in name and "heads.mlm." not in name)
-        return Role.HEAD if is_head else Role.HIDDEN_MATRIX
 
     def costs(self, config: ModelConfig) -> Costs:
         width, units = config.width, config.ffn_width

@@ -5,10 +5,11 @@ from bertjax.errors import require
 from bertjax.model.families.base import Family
 from bertjax.model.families.bert import BertFamily
 from bertjax.model.families.bert_relatives import Camembert, DistilBert, Electra, Roberta, XlmRoberta
+from bertjax.model.families.modernbert import ModernBert
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family()
-    for family in (BertFamily, Roberta, XlmRoberta, Camembert, DistilBert, Electra)
+    for family in (BertFamily, Roberta, XlmRoberta, Camembert, DistilBert, Electra, ModernBert)
 }
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from bertjax.model.layers import all_positions, visibility
 
 Heads = Float[Array, "rows length heads depth"]
-Kernel = Callable[[Heads, Heads, Heads, Int[Array, "rows length"], bool], Heads]
-"""From queries, keys, values, sequence ids and whether it is causal."""
+Kernel = Callable[..., Heads]
+"""From queries, keys, values, sequence ids and whether it is causal. A local layer also gives its `reach`."""
 
 
 def _lengthened(arrays: tuple[Array, ...], multiple: int) -> list[Array]:
@@ -23,7 +23,13 @@ def _lengthened(arrays: tuple[Array, ...], multiple: int) -> list[Array]:
 
 
 def splash(
-    query: Heads, key: Heads, value: Heads, sequence_ids: Array, causal: bool, interpret: bool = False
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    sequence_ids: Array,
+    causal: bool,
+    interpret: bool = False,
+    reach: int | None = None,
 ) -> Heads:
     """For TPUs. With `interpret` it runs anywhere, slowly."""
     from jax.experimental.pallas.ops.tpu import splash_attention as pallas
@@ -31,7 +37,9 @@ def splash(
     *inputs, ids = _lengthened((query * query.shape[-1] ** -0.5, key, value, sequence_ids), 128)
     length = ids.shape[1]
     block = next(size for size in (512, 384, 256, 128) if length % size == 0)
-    mask = (pallas.CausalMask if causal else pallas.FullMask)((length, length))
+    mask: pallas.Mask = (pallas.CausalMask if causal else pallas.FullMask)((length, length))
+    if reach:
+        mask = pallas.LocalMask((length, length), (reach, 0 if causal else reach), offset=0)
     kernel = pallas.make_splash_mha_single_device(
         pallas.MultiHeadMask([mask] * query.shape[2]),
         block_sizes=pallas.BlockSizes(
@@ -44,11 +52,17 @@ def splash(
 
 
 def cudnn(
-    query: Heads, key: Heads, value: Heads, sequence_ids: Array, causal: bool, interpret: bool = False
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    sequence_ids: Array,
+    causal: bool,
+    interpret: bool = False,
+    reach: int | None = None,
 ) -> Heads:
     """For NVIDIA GPUs from Ampere on. With `interpret`, XLA stands in for the library."""
     q, k, v, ids = _lengthened((query, key, value, sequence_ids), 8)
-    mask = visibility(ids, all_positions(ids), causal)[:, None]
+    mask = visibility(ids, all_positions(ids), causal, reach)[:, None]
     output = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="xla" if interpret else "cudnn")
     return output[:, : query.shape[1]]
 

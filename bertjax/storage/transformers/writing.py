@@ -28,6 +28,9 @@ from bertjax.system.files import new_folder, write_json
 from bertjax.tokenization.tokenizer import Tokenizer
 from bertjax.weights import weights_of
 
+_SPECIAL_IDS = {"pad": "pad", "cls": "cls", "sep": "sep", "bos": "cls", "eos": "sep"}
+"""Without them, a config would have the ids of its family's released vocabulary."""
+
 
 def export(
     network: Network,
@@ -52,7 +55,7 @@ def export(
         "model_type": family.model_type,
         "architectures": [family.class_prefix + its_class],
         family.activation_key: _their_activation(network),
-        "pad_token_id": tokenizer.special_id("pad"),
+        **{f"{theirs}_token_id": tokenizer.special_id(ours) for theirs, ours in _SPECIAL_IDS.items()},
         **{theirs: getattr(config, ours) for ours, theirs in family.config_names.items()},
     }
     names, weights = Names(family, its_class), weights_of(network)
@@ -91,6 +94,7 @@ def _require_expressible(network: Network) -> None:
     config, family = network.encoder.config, family_of(network.encoder.config)
     for present, part in [
         (config.bilstm, "a BiLSTM"),
+        (config.sequence_pooling != "cls" and "sequence_pooling" not in family.config_names, "mean pooling"),
         (config.causal and not family.causal_class, "a left-to-right model"),
         (
             config.table_width != config.width and "embedding_width" not in family.config_names,

@@ -65,7 +65,11 @@ def assert_matches(bert, folders, kind, texts, tolerance):
 @pytest.mark.parametrize(
     ("family", "kind"),
     [
-        *((family, kind) for family in ("roberta", "distilbert", "electra") for kind in CLASSES),
+        *(
+            (family, kind)
+            for family in ("roberta", "distilbert", "electra", "modernbert")
+            for kind in CLASSES
+        ),
         ("xlm-roberta", "SequenceClassification"),
         ("camembert", ""),
     ],
@@ -99,6 +103,7 @@ def test_electras_discriminator_loads_as_an_encoder(tmp_path, messages):
     ("name", "kind"),
     [
         ("distilbert/distilroberta-base", "MaskedLM"),
+        ("answerdotai/ModernBERT-base", "MaskedLM"),
         ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification"),
     ],
 )
