@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bertjax.config.schema import HeadStart, ModelConfig
+from bertjax.model.rotary_head_start import turn_to_neighbours
 from bertjax.weights import Weights
 
 _TOKEN_DEVIATION = 0.04
@@ -31,11 +32,12 @@ def with_head_start(
 ) -> Weights:
     """`word_vectors` gives each token a vector of length 1 in that many dimensions."""
     weights = {name: np.array(weight) for name, weight in random.items()}
-    for name in _TOKENS, _POSITIONS, _TYPES:
+    rotary = _POSITIONS not in weights
+    for name in weights.keys() & {_TOKENS, _POSITIONS, _TYPES}:
         weights[name] /= 4
     waves = min(_MOST_WAVES, model.width // 8, model.width // model.heads // 2) * parts.neighbours
     # The first dimensions are left to the positions.
-    tokens = weights[_TOKENS][:, 2 * waves :]
+    tokens = weights[_TOKENS][:, 0 if rotary else 2 * waves :]
     length = _TOKEN_DEVIATION * np.sqrt(tokens.shape[1])
     if parts.word_vectors:
         tokens[:] = length * word_vectors(tokens.shape[1])
@@ -43,9 +45,11 @@ def with_head_start(
         tokens *= _TOKEN_DEVIATION / tokens.std()
     if parts.frequencies and "heads.mlm.bias" in weights:
         weights["heads.mlm.bias"][:] = np.log(counts / counts.sum())
-    if waves:
+    if waves and rotary:
+        turn_to_neighbours(weights, model, _offsets(model))
+    elif waves:
         _look_at_neighbours(weights, model, _frequencies(waves, model.max_positions), length)
-    if model.pooler:
+    if model.pooler and not rotary:
         _look_for_the_same_token(weights, model, 2 * waves)
     # So that the embeddings reach the top of a deep model.
     for name in weights:
@@ -59,6 +63,13 @@ def with_head_start(
     if "heads.mlm.norm.scale" in weights:
         weights["heads.mlm.norm.scale"] *= min(3.75, 60 / np.sqrt(model.width))
     return weights
+
+
+def _offsets(model: ModelConfig) -> list[int]:
+    """From a token to the neighbour that each head looks at."""
+    if model.causal:
+        return [-(head + 1) for head in range(model.heads)]
+    return [(head // 2 + 1) * (1 if head % 2 else -1) for head in range(model.heads)]
 
 
 def _frequencies(waves: int, positions: int) -> np.ndarray:
@@ -81,8 +92,7 @@ def _look_at_neighbours(weights: Weights, model: ModelConfig, frequencies: np.nd
 
     gain = np.sqrt(_NEIGHBOUR_SCORE * np.sqrt(depth) / (share * model.width))
     query, key = weights[_QUERY], weights[_KEY]
-    for head in range(model.heads):
-        offset = -(head + 1) if model.causal else (head // 2 + 1) * (1 if head % 2 else -1)
+    for head, offset in enumerate(_offsets(model)):
         cos, sin = np.diag(np.cos(offset * frequencies)), np.diag(np.sin(offset * frequencies))
         own, columns = np.eye(model.width, size), slice(head * depth, head * depth + size)
         query[:, columns], key[:, columns] = gain * own @ np.block([[cos, sin], [-sin, cos]]), gain * own

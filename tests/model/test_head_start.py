@@ -22,7 +22,7 @@ def in_transformers(folder, size, layers=1, **changes):
     weights = with_head_start(random_weights(network, 0), config, HeadStart(), counts, vectors)
     np.testing.assert_allclose(np.exp(weights["heads.mlm.bias"]), counts / counts.sum(), 1e-5)
     bj.Bert(with_weights(network, weights), tokenizer).export_hf(folder / "hf")
-    return transformers.BertModel.from_pretrained(folder / "hf", attn_implementation="eager")
+    return transformers.AutoModel.from_pretrained(folder / "hf", attn_implementation="eager")
 
 
 def first_attention(text, folder, size, **changes):
@@ -45,6 +45,14 @@ def test_in_transformers_each_head_looks_at_its_neighbour_among_512(size, causal
         first_attention(text, tmp_path, size, causal=causal, pooler=False), offsets, strict=True
     ):
         assert (head[queries].argmax(1) == queries + offset).all()
+        assert head[queries, queries + offset].mean() > 0.5
+
+
+def test_with_rotary_positions_each_head_looks_at_its_neighbour_too(tmp_path):
+    text, queries = np.random.default_rng(1).integers(5, 90, 512), np.arange(2, 510)
+    attention = first_attention(text, tmp_path, "mini", family="modernbert", pooler=False)
+    for head, offset in zip(attention, [-1, 1, -2, 2], strict=True):
+        assert np.mean(head[queries].argmax(1) == queries + offset) > 0.95
         assert head[queries, queries + offset].mean() > 0.5
 
 

@@ -4,6 +4,7 @@ Every few layers one sees the whole sequence. The others see only a window aroun
 """
 
 import re
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -34,8 +35,15 @@ def _is_global(config: ModelConfig, number: int) -> bool:
     return number % config.global_every == 0
 
 
-def _frequencies(base: float, depth: int) -> Float[np.ndarray, " half_depth"]:
+def frequencies(base: float, depth: int) -> Float[np.ndarray, " half_depth"]:
     return base ** -(np.arange(0, depth, 2) / depth)
+
+
+@lru_cache(8)
+def _waves(base: float, length: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines and sines of [length, 1, depth / 2]. Kept, so that a program holds them once for all layers."""
+    angles = np.arange(length)[:, None, None] * frequencies(base, depth)
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
 
 class Embeddings(nnx.Module):
@@ -61,10 +69,8 @@ class RotaryAttention(Attention):
 
     def placed(self, x: Heads, positions: Int[Array, "rows queries"] | None, length: int) -> Heads:
         # A score depends only on the distance, so a place in the row serves as well as one in the sequence.
-        angles = np.arange(length)[:, None, None] * _frequencies(self.base, x.shape[-1])
-        cos, sin = (jnp.asarray(wave(angles), jnp.float32) for wave in (np.cos, np.sin))
-        if positions is not None:
-            cos, sin = cos[positions], sin[positions]
+        waves = _waves(self.base, length, x.shape[-1])
+        cos, sin = waves if positions is None else (jnp.take(wave, positions, axis=0) for wave in waves)
         first, second = jnp.split(x, 2, -1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
