@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bertjax.tokenization.tokenizer import Tokenizer
+from bertjax.tokenization.words import PART_OF_A_CHARACTER
 from bertjax.weights import Weights
 
 _IN_LAYER = re.compile(r"encoder\.layers\.(\d+)\.(.+)")
@@ -14,9 +15,12 @@ _ANCHOR = "0"
 """Text to put before a token, so that it may continue a word. Few tokenizers join a digit to a letter."""
 
 
-def with_layers(weights: Weights, old: int, new: int) -> Weights:
-    """Fewer are the lowest ones (Sajjad et al. 2020). For more, each is followed by its copies."""
-    sources = range(new) if new <= old else [layer * old // new for layer in range(new)]
+def with_layers(weights: Weights, old: int, new: int, period: int = 1) -> Weights:
+    """Fewer are the lowest ones (Sajjad et al. 2020). For more, each is followed by its copies.
+
+    Where kinds of layer repeat with a `period`, whole rounds are copied, so that each keeps its kind.
+    """
+    sources = range(new) if new <= old else [_source(layer, old, new, period) for layer in range(new)]
     moved: Weights = {}
     for name, weight in weights.items():
         if found := _IN_LAYER.fullmatch(name):
@@ -25,6 +29,12 @@ def with_layers(weights: Weights, old: int, new: int) -> Weights:
         else:
             moved[name] = weight
     return moved
+
+
+def _source(layer: int, old: int, new: int, period: int) -> int:
+    its_round, kind = divmod(layer, period)
+    old_layers, new_layers = range(kind, old, period), range(kind, new, period)
+    return old_layers[its_round * len(old_layers) // len(new_layers)] if old_layers else old - 1
 
 
 def with_vocabulary(
@@ -57,11 +67,14 @@ def old_pieces(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     for text, spelling, (ids, offsets, _) in zip(new.vocabulary, spellings, located, strict=True):
         if text in old.ids and old_spellings[old.ids[text]] == spelling:
             pieces.append([old.ids[text]])
+        elif PART_OF_A_CHARACTER in spelling:
+            pieces.append([])
         else:
             spelt = [token for token, end in zip(ids, offsets[:, 1], strict=True) if end > len(_ANCHOR)]
             pieces.append([token for token in spelt if token != old.special_id("unk")])
-    for role in new.specials._fields:
-        pieces[new.special_id(role)] = [old.special_id(role)]
+    for old_special, new_special in zip(old.specials, new.specials, strict=True):
+        if new_special:  # A tokenizer of bytes may have no unknown token.
+            pieces[new.ids[new_special]] = [old.ids[old_special]] if old_special else []
     return pieces
 
 

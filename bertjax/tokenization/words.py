@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool
 
 _HAN = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff]")
-_PART_OF_A_CHARACTER = "\ufffd"
+PART_OF_A_CHARACTER = "\ufffd"
 _WORD_MARKS = "▁", "Ġ"
 
 
@@ -35,7 +35,7 @@ class Joins(NamedTuple):
 
 @lru_cache(2**16)
 def _joins(character: str) -> bool:
-    if character == _PART_OF_A_CHARACTER:
+    if character == PART_OF_A_CHARACTER:
         return True
     return unicodedata.category(character)[0] in "LMN" and not _HAN.match(character)
 

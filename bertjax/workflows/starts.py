@@ -8,6 +8,7 @@ import numpy as np
 
 from bertjax.bert import Bert
 from bertjax.messages import log
+from bertjax.model.families.catalog import family_of
 from bertjax.model.network import Network, abstract_network, random_weights
 from bertjax.model.transplant import with_layers
 from bertjax.weights import Weights, weights_of, with_weights
@@ -26,7 +27,8 @@ def at_depth(bert: Bert, layers: int | None) -> Bert:
         return bert
     config = replace(bert.config, layers=layers)
     network = abstract_network(config, bert.network.heads, activation=bert.network.encoder.activation)
-    known = with_layers(weights_of(bert.network), bert.config.layers, config.layers)
+    _, period = family_of(config).repeats(config)
+    known = with_layers(weights_of(bert.network), bert.config.layers, config.layers, period)
     return replace(bert, network=with_weights(network, initial_weights(network, 0, known)))
 
 

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import bertjax as bj
 from bertjax.model.transplant import old_pieces, with_layers, with_vocabulary
 from bertjax.tokenization.tokenizer import Specials
+from tests.helpers import toy_tokenizer, toy_tokenizer_of
 
 OLD = bj.Tokenizer((*Specials(), "0", "play", "##ing", "##s", "ing", "##play", "."))
 NEW = bj.Tokenizer(("playing", "##ings", "ing", "##play", ".", "ж", "щ", *reversed(Specials())))
@@ -17,6 +20,27 @@ def test_fewer_layers_are_the_lowest_and_more_repeat_in_place(layers, sources):
     weights = {f"encoder.layers.{layer}.up.bias": layer for layer in range(11)} | {"encoder.pooler.bias": -1}
     expected = {f"encoder.layers.{layer}.up.bias": source for layer, source in enumerate(sources)}
     assert with_layers(weights, 11, layers) == expected | {"encoder.pooler.bias": -1}
+
+
+@pytest.mark.parametrize(
+    ("old", "sources"), [(7, [0, 1, 2, 0, 1, 2, 3, 4, 5, 3, 4, 5, 6]), (2, [0, 1, 1, 0, 1])]
+)
+def test_copies_of_global_layers_are_global_and_those_of_local_ones_local(old, sources):
+    weights = {f"encoder.layers.{layer}.up.kernel": layer for layer in range(old)}
+    expected = {f"encoder.layers.{layer}.up.kernel": source for layer, source in enumerate(sources)}
+    assert with_layers(weights, old, len(sources), period=3) == expected
+
+
+def test_tokens_move_between_wordpiece_and_bytes_without_an_unknown_token():
+    words, with_unknown = bj.Tokenizer((*toy_tokenizer().vocabulary, "0")), toy_tokenizer_of("bpe")
+    of_bytes = replace(with_unknown, specials=with_unknown.specials._replace(unk=""))
+    to_bytes, to_words = old_pieces(words, of_bytes), old_pieces(of_bytes, words)
+    for theirs, ours in ("Ġbada", "bada"), ("x", "##x"), ("<mask>", "[MASK]"):
+        assert to_bytes[of_bytes.ids[theirs]] == [words.ids[ours]]
+        assert to_words[words.ids[ours]] == [of_bytes.ids[theirs]]
+    assert to_words[words.ids["[UNK]"]] == [] and [words.ids["[UNK]"]] not in to_bytes
+    # The first byte of a character is not the replacement character, which is how it is shown.
+    assert old_pieces(toy_tokenizer_of("unigram", added=("\ufffd",)), of_bytes)[of_bytes.ids["Ã"]] == []
 
 
 def test_a_new_token_is_spelt_with_old_pieces_that_start_or_continue_a_word_as_it_does():
