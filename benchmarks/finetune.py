@@ -22,6 +22,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 MODELS = {
     "tiny": ("google/bert_uncased_L-2_H-128_A-2", 3e-4),
@@ -34,6 +35,19 @@ CASES = [
 ]
 BATCH_SIZE = 32
 MAX_LEN = {"tune": 128, "embed": 256}
+
+
+class Job(NamedTuple):
+    """What both contenders are asked to do, on the files that `write_inputs` has put in `folder`."""
+
+    kind: str
+    model: str
+    folder: str
+    max_len: int
+    lr: float = 0.0
+    seed: int = 0
+    dropout: float = 0.1
+    """As the model's config.json has it, which is what transformers uses."""
 
 
 def examples(data, kind, count, part="train"):
@@ -58,16 +72,18 @@ def write_inputs(data, folder, kind, count):
     (folder / "texts.txt").write_text("".join(f"{text}\n" for text, _ in examples(data, kind, count)))
 
 
-def peer(job, model, lr, precision, folder, out):
+def peer(job, precision, out):
     import numpy as np
     import torch
     import transformers
 
+    torch.manual_seed(job.seed)
+    model, folder = job.model, Path(job.folder)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer, rounded = transformers.AutoTokenizer.from_pretrained(model), precision == "bfloat16"
 
     def batches(texts, order):
-        ids = tokenizer(texts, truncation=True, max_length=MAX_LEN[job])["input_ids"]
+        ids = tokenizer(texts, truncation=True, max_length=job.max_len)["input_ids"]
         order = order or sorted(range(len(ids)), key=lambda number: -len(ids[number]))
         for first in range(0, len(order), BATCH_SIZE):
             chosen = order[first : first + BATCH_SIZE]
@@ -78,7 +94,7 @@ def peer(job, model, lr, precision, folder, out):
                 ),
             )
 
-    if job == "embed":
+    if job.kind == "embed":
         encoder = transformers.AutoModel.from_pretrained(model, dtype=getattr(torch, precision)).to(device)
         texts = (folder / "texts.txt").read_text().splitlines()
         vectors = np.empty((len(texts), encoder.config.hidden_size), np.float32)
@@ -90,12 +106,13 @@ def peer(job, model, lr, precision, folder, out):
 
     def read(part):
         rows = [json.loads(line) for line in (folder / f"{part}.jsonl").read_text().splitlines()]
-        return [row["text"] for row in rows], torch.tensor([row["label"] for row in rows], device=device)
+        texts = [row["text"] if "text" in row else (row["sentence1"], row["sentence2"]) for row in rows]
+        return texts, torch.tensor([row["label"] for row in rows], device=device)
 
     network = transformers.AutoModelForSequenceClassification.from_pretrained(model).to(device).train()
     texts, labels = read("train")
     steps = math.ceil(len(texts) / BATCH_SIZE)
-    optimizer = torch.optim.AdamW(network.parameters(), float(lr), eps=1e-6, weight_decay=0.01, fused=True)
+    optimizer = torch.optim.AdamW(network.parameters(), job.lr, eps=1e-6, weight_decay=0.01, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
     for chosen, batch in batches(texts, torch.randperm(len(texts)).tolist()):
         with torch.autocast(device, torch.bfloat16, enabled=rounded):
@@ -128,19 +145,18 @@ def timed(command, scratch):
     return seconds, usage.ru_maxrss / 1024, json.loads(Path(out.name).read_text() or "{}").get("accuracy")
 
 
-def turn(contender, precision, job, model, lr, folder):
+def turn(contender, precision, job):
     with tempfile.TemporaryDirectory() as scratch:
-        out = f"{scratch}/out.npy" if job == "embed" else f"{scratch}/out"
+        out = f"{scratch}/out.npy" if job.kind == "embed" else f"{scratch}/out"
         if contender == "transformers":
-            return timed([__file__, "--peer", job, model, lr, precision, folder, out], scratch)
-        tune = ["--train", folder / "train.jsonl", "--dev", folder / "dev.jsonl", "--epochs", 1, "--lr", lr]
-        tune += ["--attention-dropout", 0.1]  # As transformers has.
-        command = (
-            ["embed", model, folder / "texts.txt", "--plain"]
-            if job == "embed"
-            else ["finetune", model, "--task", "classify", *tune]
-        )
-        flags = ["--max-len", MAX_LEN[job], "--precision", precision, "--out", out, "--json"]
+            return timed([__file__, "--peer", json.dumps(job), precision, out], scratch)
+        if job.kind == "embed":
+            command = ["embed", job.model, f"{job.folder}/texts.txt", "--plain"]
+        else:
+            command = ["finetune", job.model, "--task", "classify", "--epochs", 1, "--lr", job.lr]
+            command += ["--train", f"{job.folder}/train.jsonl", "--dev", f"{job.folder}/dev.jsonl"]
+            command += ["--dropout", job.dropout, "--attention-dropout", job.dropout, "--seed", job.seed]
+        flags = ["--max-len", job.max_len, "--precision", precision, "--out", out, "--json"]
         return timed(["-m", "bertjax", *command, *flags], scratch)
 
 
@@ -157,10 +173,8 @@ def compare(case, data, rounds, precisions):
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(data, Path(folder), kind, int(count[0]) if count else None)
         # Contenders take turns, so that a slow spell of the machine falls on all of them.
-        turns = [
-            {contender: turn(*contender, job, model, lr, Path(folder)) for contender in contenders}
-            for _ in range(rounds)
-        ]
+        asked = Job(job, model, folder, MAX_LEN[job], lr)
+        turns = [{contender: turn(*contender, asked) for contender in contenders} for _ in range(rounds)]
     medians = {
         contender: statistics.median(result[contender][0] for result in turns) for contender in contenders
     }
@@ -178,7 +192,7 @@ def compare(case, data, rounds, precisions):
 
 def main():
     if sys.argv[1:2] == ["--peer"]:
-        return peer(*sys.argv[2:6], Path(sys.argv[6]), sys.argv[7])
+        return peer(Job(*json.loads(sys.argv[2])), *sys.argv[3:])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("cases", nargs="*", metavar="CASE", default=CASES)
