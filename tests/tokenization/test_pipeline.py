@@ -36,9 +36,14 @@ CHARACTERS = [
 VARIED = st.lists(st.lists(st.sampled_from(CHARACTERS)).map("".join), max_size=5)
 RELEASED = [
     "distilbert/distilroberta-base",
-    "answerdotai/ModernBERT-base",
-    pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
-    pytest.param("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", marks=pytest.mark.slow),
+    *(
+        pytest.param(name, marks=pytest.mark.slow)
+        for name in (
+            "answerdotai/ModernBERT-base",
+            "FacebookAI/xlm-roberta-base",
+            "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        )
+    ),
 ]
 
 

@@ -15,7 +15,7 @@ from bertjax.training.loop import Trainer
 from bertjax.training.reporting.metrics import read_records
 from bertjax.training.sharding import Layout
 from bertjax.weights import weights_of, with_weights
-from tests.helpers import TINY_HUB_MODEL, assert_trees_close, command, finish, sequences
+from tests.helpers import TINY_HUB_MODEL, assert_trees_close, command, finish, sequences, their_toy, toy_text
 from tests.training.gradients import FROZEN, contrast_gradients, gradients_of, packed_rows, small_network
 
 NO_DROPOUT = {"dropout": 0, "attention_dropout": 0}
@@ -122,10 +122,13 @@ def test_a_batch_without_targets_gives_zeros_not_nan():
     assert all((gradient == 0).all() for gradient in gradients_of(small_network(), empty).values())
 
 
-def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path):
-    folder = hub(TINY_HUB_MODEL)
+@pytest.mark.parametrize("family", ["bert", "roberta", "modernbert"])
+def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path, family):
+    pairs = family == "bert"
+    folder = hub(TINY_HUB_MODEL) if pairs else their_toy(family, "MaskedLM", tmp_path / "start")
     bert = bj.load(folder)
-    corpus = bj.prepare("demo:", out=tmp_path / "corpus", tokenizer=folder)
+    text = "demo:" if pairs else toy_text().split("\n\n")
+    corpus = bj.prepare(text, out=tmp_path / "corpus", tokenizer=folder)
     settings = {
         "steps": 20,
         "warmup_steps": 4,
@@ -146,30 +149,36 @@ def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path):
     )
     ours = [record["train_loss"] for record in read_records(tmp_path / "run")]
 
-    model = transformers.BertForPreTraining.from_pretrained(folder).eval()
-    exempt = {name: "bias" in name or "LayerNorm" in name for name, _ in model.named_parameters()}
+    model = transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
+    model = model.from_pretrained(folder).eval()
+    exempt = {name: "bias" in name or "norm" in name.lower() for name, _ in model.named_parameters()}
     groups = [
         {"params": [p for name, p in model.named_parameters() if exempt[name] == flag], "weight_decay": decay}
         for flag, decay in [(True, 0), (False, 0.5)]
     ]
     optimizer = torch.optim.AdamW(groups, 1e-3, eps=1e-6)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 4, 20)
-    rows, theirs = bj.Rows(corpus.train, corpus.tokenizer, bj.RowConfig(seq_len=32)), []
+    config = bj.RowConfig("mlm+nsp" if pairs else "mlm", seq_len=32)
+    rows, theirs = bj.Rows(corpus.train, corpus.tokenizer, config), []
     for step in range(20):
         inputs, targets = unpacked(rows.batch(range(4 * step, 4 * step + 4)))
         words = np.full(inputs.token_ids.shape, -100)
         row, slot = np.nonzero(targets["mlm"].weights)
         words[row, targets["mlm"].positions[row, slot]] = targets["mlm"].labels[row, slot]
-        arrays = inputs.token_ids, inputs.sequence_ids, inputs.type_ids, words, targets["nsp"].labels.sum(1)
-        ids, mask, types, words, pairs = (torch.tensor(array).long() for array in arrays)
-        loss = model(ids, mask, types, labels=words, next_sentence_label=pairs).loss
+        arrays = inputs.token_ids, inputs.sequence_ids, inputs.type_ids, words
+        ids, mask, types, words = (torch.tensor(array).long() for array in arrays)
+        if pairs:
+            follows = torch.tensor(targets["nsp"].labels.sum(1))
+            loss = model(ids, mask, types, labels=words, next_sentence_label=follows).loss
+        else:
+            loss = model(ids, mask, labels=words).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step(), schedule.step(), optimizer.zero_grad()
         theirs.append(loss.item())
     np.testing.assert_allclose(ours, theirs, atol=5e-4)
     trained = weights_of(bj.load(tmp_path / "run").network)["encoder.embeddings.tokens"]
-    np.testing.assert_allclose(trained, model.bert.embeddings.word_embeddings.weight.detach(), atol=1e-4)
+    np.testing.assert_allclose(trained, model.get_input_embeddings().weight.detach(), atol=1e-4)
 
 
 def first_step(rows=4):

@@ -9,8 +9,9 @@ import transformers
 from flax import nnx
 
 import bertjax as bj
+from bertjax.model.network import abstract_network
 from bertjax.model.sizing import encoder_parameters, pretraining_parameters
-from bertjax.weights import weights_of
+from bertjax.weights import weights_of, with_weights
 from tests.helpers import their_toy
 
 PAIRS = ["bada bale (bani), x.", "kida"], ["moni mopo", "suru bada bale bani bapo baru kida kile kini"]
@@ -137,3 +138,15 @@ def test_a_hub_revision_is_pinned_by_an_at_sign(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     bj.load("someone/model@refs/pr/1")
     assert asked == {("someone/model", "refs/pr/1")}
+
+
+def test_modernbert_gives_the_same_on_packed_rows_and_in_a_loop_over_its_layers(tmp_path):
+    folder = their_toy("modernbert", "", tmp_path, num_hidden_layers=6, global_attn_every_n_layers=2)
+    bert, (encoded, their_states, _) = bj.load(folder), their_outputs(folder, "", PAIRS)
+    real = encoded["attention_mask"].numpy() > 0
+    numbers, positions = np.nonzero(real)
+    row = encoded["input_ids"].numpy()[real], np.zeros_like(numbers), positions, numbers + 1
+    looped = with_weights(abstract_network(bert.config, [], scan=True, remat=True), weights_of(bert.network))
+    states, _ = everything(looped, bj.Inputs(*(array[None] for array in row)))
+    for layer, (ours, theirs) in enumerate(zip(states, their_states, strict=True)):
+        np.testing.assert_allclose(ours[0], theirs.numpy()[real], atol=1e-4, err_msg=f"layer {layer}")
