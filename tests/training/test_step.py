@@ -122,7 +122,9 @@ def test_a_batch_without_targets_gives_zeros_not_nan():
     assert all((gradient == 0).all() for gradient in gradients_of(small_network(), empty).values())
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "modernbert"])
+@pytest.mark.parametrize(
+    "family", ["bert", *(pytest.param(name, marks=pytest.mark.slow) for name in ("roberta", "modernbert"))]
+)
 def test_twenty_steps_give_pytorchs_loss_curve(hub, tmp_path, family):
     pairs = family == "bert"
     folder = hub(TINY_HUB_MODEL) if pairs else their_toy(family, "MaskedLM", tmp_path / "start")

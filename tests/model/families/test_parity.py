@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from flax import nnx
 
 import bertjax as bj
 from bertjax.model.network import abstract_network
@@ -22,8 +21,8 @@ REAL_PAIRS = (
 CLASSES = "MaskedLM", "SequenceClassification", "MultipleChoice", "QuestionAnswering", "TokenClassification"
 
 
-@nnx.jit
 def everything(network, inputs):
+    """Not compiled as a whole, so that toys of one shape share what is."""
     wanted = {
         head: inputs.positions[:, :1] if head == "sequence" else inputs.positions for head in network.heads
     }
