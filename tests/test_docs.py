@@ -96,7 +96,9 @@ def home(shrunken, tmp_path_factory):
     bert = bj.pretrain(corpus, out=folder / "runs/mini")
     shutil.copytree(folder / "runs/mini", folder / "runs/leaky")
     bj.finetune(bert, task="classify", train=folder / "train.csv", out=folder / "runs/reviews")
-    for name in re.findall(r"(?:distilbert|google-bert|google|sentence-transformers)/[\w-]+", str([SHELL, PYTHON])):
+    for name in re.findall(
+        r"(?:distilbert|google-bert|google|sentence-transformers)/[\w-]+", str([SHELL, PYTHON])
+    ):
         if not (folder / name).exists():
             bert.export_hf(folder / name)
     return folder

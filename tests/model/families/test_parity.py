@@ -14,9 +14,18 @@ from bertjax.weights import weights_of, with_weights
 from tests.helpers import their_toy
 
 PAIRS = ["bada bale (bani), x.", "kida"], ["moni mopo", "suru bada bale bani bapo baru kida kile kini"]
+LONGER_THAN_A_WINDOW = (
+    "The delegates met in January and argued until the summer, mostly about borders, ships and coal. Smaller"
+    " countries sent their own envoys, who waited in hotels for a hearing that seldom came. When the text "
+    "was finally printed, it ran to more than four hundred articles, and few of those who signed had read "
+    "them all. An economist who had resigned from the talks went home and wrote a short, angry book, which "
+    "sold well in several languages. Historians still disagree about whether the terms were too harsh or "
+    "merely never enforced. The hall itself, with its seventeen arches of mirrors, is open to visitors on "
+    "most days."
+)
 REAL_PAIRS = (
     ["The treaty was signed in 1919.", "Cats purr."],
-    ["It ended the war between them, for twenty years. " * 12, "Paris est en France. 東京"],
+    [LONGER_THAN_A_WINDOW, "Paris est en France. 東京"],
 )
 CLASSES = "MaskedLM", "SequenceClassification", "MultipleChoice", "QuestionAnswering", "TokenClassification"
 
@@ -52,9 +61,10 @@ def assert_matches(bert, folders, kind, texts, tolerance):
         encoded, their_states, their_logits = their_outputs(folder, kind, texts)
         assert inputs.token_ids.tolist() == encoded["input_ids"].tolist()
         for layer, (ours, theirs) in enumerate(zip(states, their_states, strict=True)):
-            # Between ModernBERT's layers, a few values are in the thousands.
+            # Between ModernBERT's layers some vectors reach 30,000, where float32 has steps of 0.002.
+            unit = np.maximum(np.abs(theirs.numpy()[real]).max(-1, keepdims=True) / 10, 1)
             np.testing.assert_allclose(
-                ours[real], theirs.numpy()[real], tolerance / 10, tolerance, err_msg=f"layer {layer}"
+                ours[real] / unit, theirs.numpy()[real] / unit, 0, tolerance, err_msg=f"layer {layer}"
             )
         for head, ours in logits.items():
             chosen = (ours[:, 0], their_logits) if head == "sequence" else (ours[real], their_logits[real])
