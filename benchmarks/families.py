@@ -65,7 +65,7 @@ def speeds(kind, options):
         case = CASES[family]
         count = round(options.scale * (case.tuned if kind == "tune" else case.embedded))
         with tempfile.TemporaryDirectory() as folder:
-            write_inputs(options.data, Path(folder), "short", count)
+            write_inputs(options.data, Path(folder), "short", count, dev_count=count // 8)
             job = Job(kind, model_folder(case.model, folder), folder, 128, case.lr, dropout=case.dropout)
             ours, theirs = (turn(contender, precision, job)[0] for contender in CONTENDERS)
         times = f"{ours:.0f} s | {theirs:.0f} s | {theirs / ours:.2f}x"

@@ -62,8 +62,8 @@ def examples(data, kind, count, part="train"):
     return [rng.choice(passages) if rng.random() < share else text for text in short[:count]]
 
 
-def write_inputs(data, folder, kind, count):
-    for part, limit in ("train", count), ("dev", None):
+def write_inputs(data, folder, kind, count, dev_count=None):
+    for part, limit in ("train", count), ("dev", dev_count):
         rows = [
             json.dumps({"text": text, "label": int(label)})
             for text, label in examples(data, kind, limit, part)
