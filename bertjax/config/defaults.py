@@ -66,6 +66,7 @@ class Method:
     """More of them, from a run's epochs and steps, and whether it starts from trained weights."""
     head_start: HeadStart | None = None
     sampled_softmax: bool = False
+    drills: bool = False
 
 
 def _against_memorising(epochs: float, steps: int, pretrained: bool) -> dict[str, Any]:
@@ -90,6 +91,7 @@ RECIPES = {
         _against_memorising,
         HeadStart(),
         sampled_softmax=True,
+        drills=True,
     ),
 }
 
@@ -128,7 +130,10 @@ def make_recipe(
     values = method.defaults | method.by_epochs(seen / tokens, steps, bool(start)) | stated
 
     model = _model(settings, _for(ModelConfig, {"vocab_size": vocab_size} | values), needs, start)
-    rows = RowConfig.given(_for(RowConfig, values) | {"objective": needs.objective})
+    compares = needs.pairs and needs.pooler and not needs.causal
+    require(compares or not settings.drills, "--drills needs pairs of texts. Use --objective mlm+nsp.")
+    drills = {"drills": method.drills and compares and not start}
+    rows = RowConfig.given(drills | _for(RowConfig, values) | {"objective": needs.objective})
     rate = _peak_rate(values.get("optimizer"), model, steps, bool(start))
     defaults = {"lr": rate, "warmup_steps": min(steps // 10, 10_000)}
     optimizer = OptimizerConfig.given(defaults | _for(OptimizerConfig, values))

@@ -114,6 +114,8 @@ class RowConfig(Settings):
     """Whether all the pieces of a word are masked together."""
     seed: int = 0
     """Decides the rows' order, pairs and masks."""
+    drills: bool = False
+    """Whether the rows also train the losses that teach comparing two texts."""
 
     def _check(self) -> None:
         self._within("seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)

@@ -213,6 +213,8 @@ class _Targets(Settings):
     """Shares of those that become [MASK], stay the same, and become a random token."""
     whole_word: bool = False
     """Mask all the pieces of a word together."""
+    drills: bool | None = None
+    """Add losses that teach comparing two texts and finding answers. Default: in a new fast run with nsp."""
     candidates: int | None = None
     """Tokens in a sampled softmax, or 0 for the whole vocabulary. Default: 0. fast: by the model's width."""
 

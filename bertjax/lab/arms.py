@@ -41,7 +41,7 @@ STUDIES: dict[str, Callable[[ModelConfig], Table]] = {
         for name in ("gelu", "relu", "leaky_relu", "tanh", "sigmoid")
     },
     "objectives": lambda _: {
-        "mlm+nsp": {"objective": "mlm+nsp"},
+        "mlm+nsp": {"objective": "mlm+nsp", "drills": False},
         "no-nsp": {"objective": "mlm"},
         "ltr": {"objective": "ltr"},
         "ltr+bilstm": {"pretrained": "ltr", "finetune": {"bilstm": True}},

@@ -15,7 +15,7 @@ from bertjax.weights import Weights
 _TOKEN_DEVIATION = 0.04
 """About that of a trained BERT, so that the usual rates suit its fine-tuning."""
 _MOST_WAVES = 16
-_NEIGHBOUR_SCORE, _SAME_TOKEN_SCORE = 8, 10
+_NEIGHBOUR_SCORE, _NEIGHBOUR_SCORE_BESIDE_MATCHES, _SAME_TOKEN_SCORE, _OTHER_TEXT_SCORE = 8, 13, 10, 2
 """A head's attention scores. Those of other tokens are about 0."""
 _TOKENS, _POSITIONS, _TYPES = (f"encoder.embeddings.{table}" for table in ("tokens", "positions", "types"))
 _QUERY, _KEY, _VALUE, _OUT = (
@@ -29,6 +29,7 @@ def with_head_start(
     parts: HeadStart,
     counts: Int[np.ndarray, " vocabulary"],
     word_vectors: Callable[[int], Float[np.ndarray, "vocabulary width"]],
+    mask_id: int,
 ) -> Weights:
     """`word_vectors` gives each token a vector of length 1 in that many dimensions."""
     weights = {name: np.array(weight) for name, weight in random.items()}
@@ -50,7 +51,7 @@ def with_head_start(
     elif waves:
         _look_at_neighbours(weights, model, _frequencies(waves, model.max_positions), length)
     if model.pooler and not rotary:
-        _look_for_the_same_token(weights, model, 2 * waves)
+        _look_for_the_same_token(weights, model, 2 * waves, mask_id)
     # So that the embeddings reach the top of a deep model.
     for name in weights:
         if name.startswith("encoder.layers.") and (".out." in name or ".down." in name):
@@ -98,23 +99,35 @@ def _look_at_neighbours(weights: Weights, model: ModelConfig, frequencies: np.nd
         query[:, columns], key[:, columns] = gain * own @ np.block([[cos, sin], [-sin, cos]]), gain * own
 
 
-def _look_for_the_same_token(weights: Weights, model: ModelConfig, taken: int) -> None:
-    """A head's other dimensions compare tokens, so that it can learn what the texts of a pair share.
+def _look_for_the_same_token(weights: Weights, model: ModelConfig, taken: int, mask_id: int) -> None:
+    """A head's other dimensions find a token's twin in the pair's other text, and report if there is one.
 
-    The positions have `taken` that many, of the input and of each head.
+    The positions have `taken` that many, of the input and of each head. The input's last dimension says in
+    which text a token is, and the one before it gets the text of those that the head has looked at.
     """
     depth, rng = model.width // model.heads, np.random.default_rng(0)
-    if not (free := depth - taken):
+    own_text, seen_text, free = model.width - 1, model.width - 2, depth - taken - 1
+    if free < 2:
         return
-    weights[_TYPES][:, taken:] *= 8  # As large as a token, to show on which side a match lies.
-    gain = np.sqrt(1.5 * _SAME_TOKEN_SCORE * np.sqrt(depth) / free)
-    # A token matches itself best, which slows a head's other learning. So the nearest ones are spared,
-    # unless there are no others.
+    tokens, positions, types = weights[_TOKENS], weights[_POSITIONS], weights[_TYPES]
+    tokens[:, seen_text:] = positions[:, seen_text:] = types[:] = 0
+    tokens[mask_id] = 0  # Or masks would look at each other, and not at their neighbours.
+    token_variance, position_variance = np.mean(tokens**2), np.mean(positions**2)
+    mark = 2  # After the norm.
+    types[:2, own_text] = np.array([-mark, mark]) * np.sqrt(token_variance + position_variance)
+
+    share = token_variance / (token_variance + position_variance)
+    gain = np.sqrt(_SAME_TOKEN_SCORE * np.sqrt(depth) / (share * model.width * free / (seen_text - taken)))
+    # Matching slows a head's other learning. So the nearest ones are spared, unless there are no others.
     for head in range(max(model.heads // 2, 2) if model.heads > 2 else 0, model.heads):
-        projection = np.linalg.qr(rng.standard_normal((model.width - taken, free)))[0]
-        for name in _QUERY, _KEY:
-            # Twice the score, or the neighbour would be lost beside the match.
-            weights[name][:taken, head * depth : head * depth + taken] *= np.sqrt(2)
-            weights[name][:, head * depth + taken : (head + 1) * depth] = np.pad(
-                gain * projection, [(taken, 0), (0, 0)]
+        first, last = head * depth, (head + 1) * depth - 1
+        projection = np.linalg.qr(rng.standard_normal((seen_text - taken, free)))[0]
+        for matrix, sign in (weights[_QUERY], 1), (weights[_KEY], -1):
+            matrix[:taken, first : first + taken] *= np.sqrt(
+                _NEIGHBOUR_SCORE_BESIDE_MATCHES / _NEIGHBOUR_SCORE
             )
+            matrix[:, first + taken : last + 1] = 0
+            matrix[taken:seen_text, first + taken : last] = gain * projection
+            matrix[own_text, last] = sign * np.sqrt(_OTHER_TEXT_SCORE * np.sqrt(depth)) / mark
+        weights[_VALUE][:, last] = np.arange(model.width) == own_text
+        weights[_OUT][last] = 0.7 * (np.arange(model.width) == seen_text)

@@ -99,7 +99,7 @@ class Network(nnx.Module):
         if config.features:
             states = self.encoder.hidden_states(inputs)
             x = jax.lax.stop_gradient(jnp.concatenate([states[feature] for feature in config.features], -1))
-        elif self.bilstm or averaged:
+        elif self.bilstm or averaged or positions.shape[1] >= sequence_ids.shape[1]:
             x = self.encoder(inputs, noise=noise)
         else:
             return self.encoder(inputs, ends, noise)

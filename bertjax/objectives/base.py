@@ -23,7 +23,7 @@ class Objective(ABC):
     bertjax builds it from the `packer` of its rows, which has their `tokenizer` and `config`.
     """
 
-    weight: ClassVar[float] = 1.0
+    weight: float = 1.0
     """Of its mean loss, in the sum of a run's."""
     outputs: ClassVar[int] = 1
     """Of its head, at each target."""

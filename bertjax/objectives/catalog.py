@@ -4,13 +4,16 @@ from dataclasses import replace
 
 from bertjax.config.defaults import Needs
 from bertjax.config.recipes import Phase, Recipe
-from bertjax.config.schema import ModelConfig
+from bertjax.config.schema import ModelConfig, RowConfig
 from bertjax.errors import require
 from bertjax.model.families.catalog import family_of
 from bertjax.model.heads import HEADS
 from bertjax.model.network import Network
 from bertjax.model.sizing import muon_flops, step_work, with_teacher
 from bertjax.objectives.base import Objective, WordObjective
+from bertjax.objectives.drills.answers import Answers
+from bertjax.objectives.drills.matches import Matches
+from bertjax.objectives.drills.overlap import Overlap
 from bertjax.objectives.left_to_right import LeftToRight
 from bertjax.objectives.masked_words import MaskedWords
 from bertjax.objectives.next_sentence import NextSentence
@@ -18,6 +21,13 @@ from bertjax.system.cost import Work
 
 BUILT_IN: dict[str, type[Objective]] = {"mlm": MaskedWords, "nsp": NextSentence, "ltr": LeftToRight}
 DEFAULT = "mlm+nsp"
+DRILLS: dict[str, type[Objective]] = {
+    "drill_answers": Answers,
+    "drill_overlap": Overlap,
+    "drill_matches": Matches,
+}
+"""In the order in which they draw: those that rewrite rows come first."""
+HEADS.update({name: drill.make_head for name, drill in DRILLS.items()})
 _registered: dict[str, type[Objective]] = {}
 
 
@@ -57,8 +67,13 @@ def objectives_in(names: str) -> dict[str, type[Objective]]:
     return found
 
 
+def trained_in(rows: RowConfig) -> dict[str, type[Objective]]:
+    """The objectives, and then any drills."""
+    return objectives_in(rows.objective) | (DRILLS if rows.drills else {})
+
+
 def is_own(objective: type[Objective]) -> bool:
-    return objective not in BUILT_IN.values()
+    return objective not in (BUILT_IN | DRILLS).values()
 
 
 def needs_of(names: str) -> Needs:
@@ -83,8 +98,8 @@ def objective_of(network: Network) -> str:
 
 def work_of(model: ModelConfig, phase: Phase, teacher: ModelConfig | None = None) -> Work:
     """A step of the phase."""
-    rows, objectives = phase.rows, objectives_in(phase.rows.objective).values()
-    read = sum(objective.positions_read(rows) for objective in objectives)
+    rows, objectives = phase.rows, trained_in(phase.rows).values()
+    read = min(sum(objective.positions_read(rows) for objective in objectives), rows.seq_len)
     predicted = sum(
         objective.positions_read(rows) for objective in objectives if issubclass(objective, WordObjective)
     )

@@ -25,6 +25,7 @@ class Pretraining(Job):
     first_step: int = 0
     sampler: Sampler | None = None
     """For a sampled softmax in training. Scores always come from the whole vocabulary."""
+    run_steps: int = 1
 
     @property
     def whole_batch(self) -> bool:
@@ -34,7 +35,7 @@ class Pretraining(Job):
         return self.source.objectives[head].weight
 
     def batch(self, step: int, rows: np.ndarray) -> Batch:
-        return self.source.batch((step - self.first_step) * self.rows + rows)
+        return self.source.batch((step - self.first_step) * self.rows + rows, step / self.run_steps)
 
     def measure(self, network: Network, batch: Batch, randomness: Randomness | None) -> Measures:
         noise = None if randomness is None else Noise.for_step(*randomness)

@@ -21,14 +21,12 @@ from bertjax.data.tables.columns import Columns, key
 from bertjax.data.tables.readers import Plain, Record
 from bertjax.errors import UsageError, require
 from bertjax.model.layers import gather
-from bertjax.model.ops.losses import log_softmax_within
+from bertjax.model.ops.losses import END, OTHER, START, span_loss
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
 from bertjax.tasks.scores import answer_scores
 
 MAX_QUESTION_TOKENS = 64
 MAX_ANSWER_TOKENS = 30
-_OTHER, _START, _END = 1, 2, 4
-"""Bits of a token's label. An unused slot has none."""
 
 
 class Answer(NamedTuple):
@@ -105,10 +103,10 @@ class Span(LabelledTask):
             units, passage_start = [], frame.second_start(len(question))
             for tokens, _ in found:
                 sequence, parts = self.sequence(question, ids[tokens.start : tokens.stop])
-                labels, weights = np.full(len(sequence), _OTHER, np.int8), np.zeros(len(sequence), np.int8)
+                labels, weights = np.full(len(sequence), OTHER, np.int8), np.zeros(len(sequence), np.int8)
                 # A window that lacks the answer, or part of it, should point at its first token.
                 inside = answer and answer[0] in tokens and answer[-1] in tokens
-                for bit, end in (_START, 0), (_END, -1):
+                for bit, end in (START, 0), (END, -1):
                     position = passage_start + answer[end] - tokens.start if inside else 0
                     labels[position] |= bit
                     weights[position] += 1
@@ -116,10 +114,8 @@ class Span(LabelledTask):
             yield Encoded(units, len(whole) > limit, (offsets, found, passage_start))
 
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
-        labels = jnp.int32(targets.labels)
-        sequences = gather(jnp.asarray(inputs.sequence_ids), jnp.asarray(targets.positions)) * (labels > 0)
-        wanted = (labels[..., None] & jnp.array([_START, _END])) > 0
-        return -(log_softmax_within(logits, sequences) * wanted).sum(-1) / jnp.maximum(wanted.sum(-1), 1)
+        sequence_ids = gather(jnp.asarray(inputs.sequence_ids), jnp.asarray(targets.positions))
+        return span_loss(logits, targets.labels, sequence_ids)
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         offsets, found, passage_start = encoded.notes

@@ -26,7 +26,7 @@ from bertjax.model.head_start import with_head_start
 from bertjax.model.network import Network, abstract_network
 from bertjax.model.transplant import with_vocabulary
 from bertjax.objectives.batches import Rows, held_out_rows
-from bertjax.objectives.catalog import needs_of, objective_of, objectives_in, works_of
+from bertjax.objectives.catalog import needs_of, objective_of, trained_in, works_of
 from bertjax.objectives.job import SCORES, Pretraining
 from bertjax.objectives.sampled_softmax import Sampler
 from bertjax.storage import resuming, runs
@@ -115,7 +115,7 @@ def run_pretraining(
             activation = runs.activation_of(folder, stored)
         else:
             activation = activation_for(recipe, start, stated)
-        network = abstract_network(recipe.model, objectives_in(recipe.rows.objective), activation=activation)
+        network = abstract_network(recipe.model, trained_in(recipe.rows), activation=activation)
         works = works_of(recipe, teacher.config if teacher else None)
         executions = [arrange(work, settings, shared) for work in works]
         size, vocabulary = recipe.candidates, recipe.model.vocab_size
@@ -123,7 +123,11 @@ def run_pretraining(
         sampler = shared.once((counts, size), lambda: Sampler(counts.tokens, size)) if size else None
         jobs = [
             Pretraining(
-                Rows(text.train, text.tokenizer, phase.rows), phase.batch_size, phase.steps.start, sampler
+                Rows(text.train, text.tokenizer, phase.rows),
+                phase.batch_size,
+                phase.steps.start,
+                sampler,
+                recipe.optimizer.steps,
             )
             for phase in recipe.phases
         ]
@@ -214,7 +218,8 @@ def _first_weights(
         return initial_weights(network, seed, known)
     weights = initial_weights(network, seed, known)
     if recipe.head_start:
-        weights = with_head_start(weights, model, recipe.head_start, counts.tokens, vectors)
+        mask_id = tokenizer.special_id("mask")
+        weights = with_head_start(weights, model, recipe.head_start, counts.tokens, vectors, mask_id)
     # Another processor's linear algebra would round them otherwise.
     return hosts.first_hosts(weights)
 

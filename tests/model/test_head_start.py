@@ -13,22 +13,25 @@ from bertjax.model.network import abstract_network, random_weights
 from bertjax.weights import with_weights
 from tests.helpers import toy_tokenizer
 
+MASK = toy_tokenizer().special_id("mask")
+
 
 def in_transformers(folder, size, layers=1, **changes):
     tokenizer, rng = toy_tokenizer(), np.random.default_rng(0)
     config = bj.model_config(size, layers=layers, vocab_size=len(tokenizer), **changes)
     network, counts = abstract_network(config, ["mlm"]), np.arange(1, len(tokenizer) + 1)
     vectors = partial(word_vectors, rng.integers(5, len(tokenizer), 512), len(tokenizer), rng=rng)
-    weights = with_head_start(random_weights(network, 0), config, HeadStart(), counts, vectors)
+    weights = with_head_start(random_weights(network, 0), config, HeadStart(), counts, vectors, MASK)
     np.testing.assert_allclose(np.exp(weights["heads.mlm.bias"]), counts / counts.sum(), 1e-5)
     bj.Bert(with_weights(network, weights), tokenizer).export_hf(folder / "hf")
     return transformers.AutoModel.from_pretrained(folder / "hf", attn_implementation="eager")
 
 
-def first_attention(text, folder, size, **changes):
+def first_attention(text, folder, size, types=0, **changes):
     """[heads, queries, keys]."""
     model = in_transformers(folder, size, **changes)
-    return model(torch.tensor(text[None]), output_attentions=True).attentions[0][0].detach().numpy()
+    inputs = {"input_ids": torch.tensor(text[None]), "token_type_ids": torch.tensor(0 * text[None] + types)}
+    return model(**inputs, output_attentions=True).attentions[0][0].detach().numpy()
 
 
 @pytest.mark.parametrize(
@@ -61,11 +64,12 @@ def test_in_a_model_for_pairs_with_four_heads_the_first_two_keep_to_the_neighbou
     assert (attention[:2, queries].argmax(2) == [queries - 1, queries + 1]).all()
 
 
-def test_in_a_model_for_pairs_a_token_also_looks_at_its_twin_far_away(tmp_path):
-    attention, queries = first_attention(np.tile(np.arange(5, 55), 2), tmp_path, "tiny"), np.arange(50)
-    assert np.median(attention[:, queries, queries + 50]) > 20 * np.median(
-        attention[:, queries, queries + 30]
-    )
+def test_a_token_looks_at_its_twin_in_the_other_text_and_a_mask_at_its_neighbours(tmp_path):
+    text, words, masks = np.tile(np.arange(5, 55), 2), np.arange(0, 50, 2), np.arange(1, 49, 2)
+    text[1::2] = MASK
+    attention = first_attention(text, tmp_path, "tiny", types=np.repeat([0, 1], 50))
+    assert np.median(attention[:, words, words + 50]) > 0.3
+    assert attention[0, masks, masks - 1].min() > 0.5 and attention[1, masks, masks + 1].min() > 0.5
 
 
 def test_the_top_of_a_deep_model_already_depends_on_each_tokens_neighbours(tmp_path):

@@ -32,6 +32,16 @@ def test_a_short_run_gives_a_plain_bert_that_knows_the_language(fast_run, tmp_pa
             assert tokenizer.decode(model(**inputs).prediction_logits[0, 3].argmax()) == words[2]
 
 
+def test_drills_are_learnt_and_leave_the_held_out_scores_as_any_other_runs(fast_run, corpus):
+    records = read_records(fast_run)
+    assert records[-1]["train_drill_matches_loss"] < 0.7 * records[0]["train_drill_matches_loss"]
+    scores = bj.evaluate(fast_run, corpus)
+    assert not any("drill" in name for name in scores)
+    assert scores["mlm_loss"] == pytest.approx(records[-1]["mlm_loss"], abs=0.1)
+    with pytest.raises(bj.UsageError, match="--drills needs pairs"):
+        bj.plan(drills=True, objective="mlm")
+
+
 def test_it_resumes_to_the_same_bits_and_not_as_the_other_recipe(fast_run, corpus, tmp_path):
     folder, settings = cut_back(fast_run, tmp_path / "run", 250), FAST | {"steps": 300}
     with pytest.raises(bj.UsageError, match="recipe=fast, not paper"):

@@ -10,6 +10,7 @@ from bertjax.rounding import divide_up
 
 _RUNS, _RUN = 2**13, 2**10
 _MOST_COMPONENTS = 256
+_LIKE_TOKENS, _WELL_KNOWN_TOKENS = 32, 3000
 
 
 class Statistics:
@@ -28,6 +29,29 @@ class Statistics:
 
     def word_vectors(self, width: int, rng: np.random.Generator) -> np.ndarray:
         return word_vectors(self._text, self._vocab_size, width, rng)
+
+    @cached_property
+    def like_tokens(self) -> Int[np.ndarray, "vocabulary like"]:
+        """For each token, other well-known ones that have like neighbours, the most alike first."""
+        vectors = self.word_vectors(64, np.random.default_rng(0))
+        known = np.argsort(-self.tokens, kind="stable")[: min(_WELL_KNOWN_TOKENS, (self.tokens > 1).sum())]
+        like = []
+        for tokens in np.array_split(np.arange(len(vectors)), divide_up(len(vectors), 1024)):
+            likeness = np.where(tokens[:, None] == known, -1, vectors[tokens] @ vectors[known].T)
+            like.append(known[np.argsort(-likeness)[:, :_LIKE_TOKENS]])
+        return np.concatenate(like)
+
+    @cached_property
+    def full_stop(self) -> int:
+        """The token with which most documents end."""
+        ends = self._split.sentences[self._split.documents[:_RUNS, 1]]
+        return int(np.bincount(self._split.tokens[ends - 1]).argmax())
+
+    @cached_property
+    def before_full_stop(self) -> Float[np.ndarray, " vocabulary"]:
+        """The share of each token's uses. A rare token gets the benefit of the doubt."""
+        before = self._text[:-1][self._text[1:] == self.full_stop]
+        return (np.bincount(before, minlength=self._vocab_size) + 0.15) / (self.tokens + 1)
 
 
 def sample_text(split: Split) -> Int[np.ndarray, " tokens"]:

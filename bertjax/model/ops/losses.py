@@ -5,6 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float, Int
 
+OTHER, START, END = 1, 2, 4
+"""Bits of a token's label for `span_loss`. An unused slot has none."""
+
 
 def cross_entropy(logits: Float[Array, "*batch classes"], labels: Int[ArrayLike, "*batch"]) -> Array:
     # As one matrix, or XLA copies the logits to give them their other shape.
@@ -49,3 +52,13 @@ def log_softmax_within(logits: Float[Array, "rows slots ..."], groups: Int[Array
         return shifted - jnp.log(jax.ops.segment_sum(jnp.exp(shifted), groups, count)[groups])
 
     return jax.vmap(in_row)(logits, groups)
+
+
+def span_loss(
+    logits: Float[Array, "rows slots 2"], labels: Int[ArrayLike, "rows slots"], sequence_ids: ArrayLike
+) -> Array:
+    """Of pointing at the start and the end of a span, among the tokens of its sequence."""
+    bits = jnp.int32(labels)
+    wanted = (bits[..., None] & jnp.array([START, END])) > 0
+    log_chances = log_softmax_within(logits, (bits > 0) * sequence_ids)
+    return -(log_chances * wanted).sum(-1) / jnp.maximum(wanted.sum(-1), 1)
