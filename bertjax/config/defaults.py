@@ -117,7 +117,7 @@ def make_recipe(
     require(start or not settings.new_vocabulary, "--new-vocabulary needs --init, the model to move.")
     method, steps = RECIPES[settings.recipe], settings.steps
     # A short run gains more from many small steps than from the paper's 256 rows.
-    batch_size = settings.batch_size or (32, 64, 128, 256)[bisect_left((20_000, 50_000, 100_000), steps)]
+    batch_size = settings.batch_size or (32, 64, 128, 256)[bisect_left((25_000, 50_000, 100_000), steps)]
     phase2: tuple[int, ...] = ()
     seen: float = steps * batch_size * settings.seq_len
     if length := settings.phase2_seq_len:

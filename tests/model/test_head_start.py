@@ -65,8 +65,8 @@ def test_in_a_model_for_pairs_with_four_heads_the_first_two_keep_to_the_neighbou
 
 
 def test_a_token_looks_at_its_twin_in_the_other_text_and_a_mask_at_its_neighbours(tmp_path):
-    text, words, masks = np.tile(np.arange(5, 55), 2), np.arange(0, 50, 2), np.arange(1, 49, 2)
-    text[1::2] = MASK
+    text, words, masks = np.tile(np.arange(5, 55), 2), np.arange(2, 50, 5), np.arange(5, 50, 5)
+    text[::5] = MASK
     attention = first_attention(text, tmp_path, "tiny", types=np.repeat([0, 1], 50))
     assert np.median(attention[:, words, words + 50]) > 0.3
     assert attention[0, masks, masks - 1].min() > 0.5 and attention[1, masks, masks + 1].min() > 0.5

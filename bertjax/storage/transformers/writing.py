@@ -48,7 +48,7 @@ def export(
         "under a name such as classify:mine.",
     )
     heads = [name for name in network.heads if f"heads.{name}.dense" in family.module_names]
-    if own := [name for name in network.heads if name not in heads]:
+    if own := [name for name in network.heads if name not in heads and not name.startswith("drill_")]:
         log.info("transformers has no place for the head of %s, so that is left out.", ", ".join(own))
     its_class = TASK_CLASSES[task.kind][0] if task else _pretraining_class(family, heads, config.causal)
     settings = {
