@@ -1,14 +1,12 @@
 """Whole numbers rounded up, mostly so that arrays have few shapes."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import numpy as np
 
-Whole = TypeVar("Whole", int, "np.ndarray")
 
-
-def divide_up(value: Whole, divisor: int) -> Whole:
+def divide_up[Whole: (int, "np.ndarray")](value: Whole, divisor: int) -> Whole:
     return -(-value // divisor)
 
 

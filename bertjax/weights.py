@@ -7,7 +7,7 @@ of [outputs, inputs]: with its narrower side first, a CPU transposes less to fin
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from flax import nnx
 
 Weights = dict[str, Any]
 """Arrays by dotted path, such as `encoder.layers.0.attention.query.kernel`."""
-Module = TypeVar("Module")
 """A Flax NNX module, or a tree of arrays."""
 
 
@@ -96,7 +95,7 @@ def weights_of(model: Any) -> Weights:
     return weights
 
 
-def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
+def with_weights[Module](model: Module, weights: Mapping[str, Any]) -> Module:
     """A copy of `model`, which may be abstract, that holds `weights`."""
     if not isinstance(model, nnx.Module):
         return jax.tree.map_with_path(lambda path, _: weights[leaf_name(path)], model)

@@ -3,15 +3,16 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# Grain has no build for Python 3.15 yet.
 find_python() {
   local name
-  for name in ${PYTHON:+"$PYTHON"} python3 python3.13 python3.12 python3.11; do
-    if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+  for name in ${PYTHON:+"$PYTHON"} python3.14 python3 python3.13 python3.12; do
+    if "$name" -c 'import sys; sys.exit(not (3, 12) <= sys.version_info < (3, 15))' 2>/dev/null; then
       echo "$name"
       return
     fi
   done
-  echo "error: bertjax needs Python 3.11 or later. Install it, or name it in PYTHON." >&2
+  echo "error: bertjax needs Python 3.12 to 3.14. Install 3.14, or name it in PYTHON." >&2
   return 2
 }
 

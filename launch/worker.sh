@@ -48,7 +48,7 @@ case $1 in
     running && exit
     if [[ ! -d .venv ]] && ! find_python >/dev/null 2>&1; then # The TPU images have Python 3.10.
       python3 -m pip install --quiet --upgrade --target .uv uv
-      .uv/bin/uv venv --quiet --seed --python 3.12 .venv
+      .uv/bin/uv venv --quiet --seed --python 3.14 .venv
     fi
     use_environment tpu,gcs
     ;;

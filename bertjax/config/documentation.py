@@ -7,9 +7,6 @@ import textwrap
 from collections.abc import Iterable
 from functools import cache
 from itertools import pairwise
-from typing import TypeVar
-
-Class = TypeVar("Class", bound=type)
 
 
 @cache
@@ -41,7 +38,7 @@ def with_arguments(doc: str | None, kind: type, names: Iterable[str]) -> str:
     return "\n".join([inspect.cleandoc(doc or ""), "", "Args:", *lines])
 
 
-def documented(kind: Class) -> Class:
+def documented[Class: type](kind: Class) -> Class:
     """For a dataclass."""
     kind.__doc__ = with_arguments(kind.__doc__, kind, inspect.signature(kind).parameters)
     return kind

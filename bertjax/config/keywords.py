@@ -7,26 +7,22 @@ function's signature from the class, and `help()` shows each field's description
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 from bertjax.config.documentation import with_arguments
 
-Arguments = ParamSpec("Arguments")
-Call = TypeVar("Call")
-Owner = TypeVar("Owner")
-Result = TypeVar("Result")
 Stated = dict[str, Any]
 """The settings that a caller has given, without those that are None. They are not yet checked."""
 
 
-def takes(
+def takes[**Arguments, Call, Result](
     call: Callable[Arguments, Call],
 ) -> Callable[[Callable[[Call, Stated], Result]], Callable[Arguments, Result]]:
     """The function gets a `call` that holds only that class's own fields, and the rest as `Stated`."""
     return functools.partial(_with_keywords, call)
 
 
-def method_takes(
+def method_takes[**Arguments, Call, Owner, Result](
     call: Callable[Arguments, Call],
 ) -> Callable[[Callable[[Owner, Call, Stated], Result]], Callable[Concatenate[Owner, Arguments], Result]]:
     return functools.partial(_with_keywords, call)

@@ -45,7 +45,7 @@ def _unseen_accelerator() -> str | None:
         return None
     reason = ""
     try:
-        if jax.config.jax_platforms == "cpu" or jax.default_backend() != "cpu":  # type: ignore[attr-defined]
+        if jax.config.jax_platforms == "cpu" or jax.default_backend() != "cpu":
             return None
     except RuntimeError as error:  # As from a plugin of another version.
         reason = f"\nJAX says: {error}"

@@ -75,7 +75,8 @@ def _offsets(model: ModelConfig) -> list[int]:
 
 def _frequencies(waves: int, positions: int) -> np.ndarray:
     """About evenly spread. Exactly even ones would repeat, and confuse a neighbour with a far position."""
-    tried = (np.arange(waves) + np.random.default_rng(0).random((500, waves))) * 0.75 * np.pi / waves
+    jitter = np.random.default_rng(0).random((500, waves))
+    tried: np.ndarray = (np.arange(waves) + jitter) * 0.75 * np.pi / waves
     likeness = (np.cos(frequencies[:, None] * np.arange(2, positions)).mean(0) for frequencies in tried)
     return tried[np.argmin([np.exp(16 * similarity).sum() for similarity in likeness])]
 
@@ -107,6 +108,7 @@ def _look_for_the_same_token(weights: Weights, model: ModelConfig, taken: int, m
     """
     depth, rng = model.width // model.heads, np.random.default_rng(0)
     own_text, seen_text, free = model.width - 1, model.width - 2, depth - taken - 1
+    read = seen_text - taken
     if free < 2:
         return
     tokens, positions, types = weights[_TOKENS], weights[_POSITIONS], weights[_TYPES]
@@ -117,11 +119,11 @@ def _look_for_the_same_token(weights: Weights, model: ModelConfig, taken: int, m
     types[:2, own_text] = np.array([-mark, mark]) * np.sqrt(token_variance + position_variance)
 
     share = token_variance / (token_variance + position_variance)
-    gain = np.sqrt(_SAME_TOKEN_SCORE * np.sqrt(depth) / (share * model.width * free / (seen_text - taken)))
+    gain = np.sqrt(_SAME_TOKEN_SCORE * np.sqrt(depth) / (share * model.width * free / read))
     # Matching slows a head's other learning. So the nearest ones are spared, unless there are no others.
     for head in range(max(model.heads // 2, 2) if model.heads > 2 else 0, model.heads):
         first, last = head * depth, (head + 1) * depth - 1
-        projection = np.linalg.qr(rng.standard_normal((seen_text - taken, free)))[0]
+        projection = np.linalg.qr(rng.standard_normal((max(read, free), free)))[0][:read]
         for matrix, sign in (weights[_QUERY], 1), (weights[_KEY], -1):
             matrix[:taken, first : first + taken] *= np.sqrt(
                 _NEIGHBOUR_SCORE_BESIDE_MATCHES / _NEIGHBOUR_SCORE

@@ -5,7 +5,7 @@ Today's defaults play no part. What the user states again must agree with the re
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from bertjax.config.validation import Settings
 from bertjax.storage.migrations import SECTIONS
 
 Json = dict[str, Any]
-Kind = TypeVar("Kind", bound=Settings)
-Stored = TypeVar("Stored")
 _OF_THIS_COMMAND = "coordinator", "num_processes", "process_id", "fsdp", "accumulate", "remat", "profile"
 """Not kept, since the next command may have other devices."""
 _DATA = {
@@ -42,14 +40,14 @@ def to_keep(settings: Settings | Json) -> Json:
     return {name: value for name, value in values.items() if name not in _OF_THIS_COMMAND}
 
 
-def recipe_of(run: Json, kind: type[Stored]) -> Stored:
+def recipe_of[Stored](run: Json, kind: type[Stored]) -> Stored:
     """A `Recipe` or a `FinetuneRecipe`."""
     values = {field.name: run[field.name] for field in fields(kind) if field.name in run}  # type: ignore[arg-type]
     configs = {name: SECTIONS[name](**values[name]) for name in SECTIONS if values.get(name)}
     return kind(**values | configs)
 
 
-def settings_of(run: Json | None, kind: type[Kind], stated: Json) -> Kind:
+def settings_of[Kind: Settings](run: Json | None, kind: type[Kind], stated: Json) -> Kind:
     """Those that are stated, and for the rest the run's own, if there is a run."""
     return kind.given(run["settings"] | _fixed(run, kind) | stated if run else stated)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from glob import glob
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ from bertjax.errors import UsageError
 from bertjax.messages import log
 from bertjax.rounding import round_up
 
-Result = TypeVar("Result")
 _POLL_LAG = 2
 
 
@@ -93,7 +92,7 @@ def exchange(value: Any) -> list[Any]:
     return [json.loads(message.tobytes()) for message in multihost_utils.process_allgather(padded)]
 
 
-def together(work: Callable[[], Result]) -> Result:
+def together[Result](work: Callable[[], Result]) -> Result:
     """Does it on every host. If it fails on any, all raise that error, so that none is left waiting."""
     try:
         result = work()
@@ -106,7 +105,7 @@ def together(work: Callable[[], Result]) -> Result:
     return result
 
 
-def on_first(work: Callable[[], Result]) -> Result:
+def on_first[Result](work: Callable[[], Result]) -> Result:
     """Does it on the first host while the others wait. All get its result, which must be fit for JSON."""
     return exchange(together(lambda: work() if is_first() else None))[0]
 

@@ -59,7 +59,7 @@ def _has_bfloat16() -> bool:
 
 def set_up() -> None:
     """Call before JAX does any work. It leaves alone a compilation cache that the user has chosen."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder() / "xla"))
     # A CPU has no second processor to keep busy, and `reusing_memory` works only on the main thread.
     jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -1,9 +1,7 @@
 """Work that the runs of one study have in common, such as a compiled step, done once."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
 class SharedWork:
@@ -12,7 +10,7 @@ class SharedWork:
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
+    def once[Result](self, key: Hashable, make: Callable[[], Result]) -> Result:
         """`key` must name all that the result depends on."""
         if key not in self._results:
             self._results[key] = make()

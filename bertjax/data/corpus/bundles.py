@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from bertjax.config.settings import PrepareSettings
 from bertjax.data.corpus.workers import cores, in_workers
@@ -17,7 +17,6 @@ BUNDLE_BYTES = 1_000_000
 CHUNK_CHARACTERS = 2_000_000
 _JUDGED_CHARACTERS = 200_000
 _SECONDS_BETWEEN_REPORTS = 15
-Result = TypeVar("Result")
 
 
 class Share(NamedTuple):
@@ -107,12 +106,12 @@ def bundled(shares: list[Share], settings: PrepareSettings, first: int = 0) -> l
     return bundles
 
 
-def _read(work: Callable[[Iterable[Chunk]], Result], job: Bundle | Chunk) -> tuple[Result, int]:
+def _read[Result](work: Callable[[Iterable[Chunk]], Result], job: Bundle | Chunk) -> tuple[Result, int]:
     """The result, and roughly how many bytes it stands for."""
     return (work(job.chunks()), job.size) if isinstance(job, Bundle) else (work([job]), CHUNK_CHARACTERS)
 
 
-def over_chunks(work: Callable[[Iterable[Chunk]], Result], bundles: list[Bundle]) -> Iterator[Result]:
+def over_chunks[Result](work: Callable[[Iterable[Chunk]], Result], bundles: list[Bundle]) -> Iterator[Result]:
     """`work` gets some chunks at a time. How many workers there are changes no result."""
     if not bundles:
         return

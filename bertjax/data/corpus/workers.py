@@ -6,12 +6,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from bertjax.errors import UsageError
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
 _work: Callable[[Any], Any]
 
@@ -23,7 +21,9 @@ def cores() -> int:
     return loky.cpu_count()
 
 
-def in_workers(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Iterator[Result]:
+def in_workers[Job, Result](
+    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int
+) -> Iterator[Result]:
     """Each worker gets `work` once, so that it can keep a cache. Only a few jobs are held at a time."""
     if workers == 1:
         yield from map(work, jobs)

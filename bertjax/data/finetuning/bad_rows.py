@@ -1,13 +1,11 @@
 """Rows that cannot be used: all are reported at once, or all are left out and counted."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from bertjax.data.finetuning.examples import Example
 from bertjax.errors import UsageError
 from bertjax.messages import counted, log
 
-Result = TypeVar("Result")
 _MOST_LISTED = 50
 
 
@@ -25,7 +23,7 @@ class BadRows:
             self._listed.append(f"{place}: the same." if self._listed and reason == self._reason else message)
             self._reason = reason
 
-    def sifted(self, examples: Iterable[Example], use: Callable[[Example], Result]) -> list[Result]:
+    def sifted[Result](self, examples: Iterable[Example], use: Callable[[Example], Result]) -> list[Result]:
         """What `use` gives for each example. One for which it raises a UsageError is a bad row."""
         results = []
         for example in examples:

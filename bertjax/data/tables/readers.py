@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, starmap
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from bertjax.config.settings import TextSettings
 from bertjax.data.sources.finding import find_sources, is_name
@@ -22,7 +22,6 @@ from bertjax.messages import log
 
 _PARQUET, _JSON, _SPREADSHEET = (".parquet", ".pq"), (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 TABLE_SUFFIXES = _PARQUET + _JSON + _SPREADSHEET
-Parsed = TypeVar("Parsed")
 _SPLIT = re.compile(
     r"(?<![a-z])(train(?:ing)?|dev|eval|val(?:id(?:ation)?)?|test(?:ing|[ab])?)(?:set|data)?(?![a-z])"
 )
@@ -115,7 +114,7 @@ def _stop(message: str) -> None:
     raise UsageError(message) from None
 
 
-def parsed(
+def parsed[Parsed](
     table: Table,
     parser: Callable[[Columns], Callable[[str, Record], Parsed]],
     bad_row: Callable[[str], None] = _stop,
