@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -47,10 +47,9 @@ class Batch(NamedTuple):
     """By the name of the head that they train."""
 
     def only(self, rows: np.ndarray) -> "Batch":
-        def take(arrays: tuple[ArrayLike, ...]) -> list[np.ndarray]:
-            return [np.asarray(array)[rows] for array in arrays]
+        def take(part: Any) -> Any:
+            if isinstance(part, tuple):
+                return type(part)(*map(take, part))
+            return None if part is None else np.asarray(part)[rows]
 
-        return Batch(
-            Inputs(*take(self.inputs)),
-            {head: Targets(*take(wanted)) for head, wanted in self.targets.items()},
-        )
+        return Batch(take(self.inputs), {head: take(wanted) for head, wanted in self.targets.items()})

@@ -14,11 +14,12 @@ from bertjax.batch import Inputs
 from bertjax.config.documentation import documented
 from bertjax.config.keywords import Stated, method_takes
 from bertjax.config.schema import ModelConfig, RowConfig, TaskConfig
-from bertjax.config.settings import EmbedSettings, InferenceSettings, PredictSettings
+from bertjax.config.settings import EmbedSettings, InferenceSettings, PredictSettings, SearchSettings
+from bertjax.data.finetuning.examples import Example
 from bertjax.errors import UsageError, require
 from bertjax.inference import Filler, Predictor
 from bertjax.messages import log
-from bertjax.model.embedder import Embedder
+from bertjax.model.embedder import PLAIN, Embedder
 from bertjax.model.families.catalog import family_of
 from bertjax.model.network import Network
 from bertjax.storage import runs
@@ -29,11 +30,13 @@ from bertjax.system.files import PathLike, as_path
 from bertjax.tasks.base import Prediction, TextTask
 from bertjax.tasks.catalog import require_used, task_for
 from bertjax.tasks.embedding import Embedding
+from bertjax.tasks.search.embed import Embed
+from bertjax.tasks.search.ranking import Row
+from bertjax.tasks.search.rerank import Rerank
 from bertjax.tokenization.tokenizer import Tokenizer
 from bertjax.weights import weights_of
 
 Guess = dict[str, Any]
-_PLAIN = Embedder()
 _FILE_NAME = re.compile(r"\.\w+$|\*|^\w+://|^tfds:|^~/")
 
 
@@ -47,6 +50,24 @@ class PredictCall(PredictSettings):
 class EmbedCall(EmbedSettings):
     data: Any
     """A list of texts or dicts, a data frame, a Hugging Face dataset or a file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSettings(InferenceSettings, SearchSettings):
+    top_k: int | None = None
+    """Return only that many. Default: all."""
+
+    def _check(self) -> None:
+        super()._check()
+        self._within("top_k", 1)
+
+
+@dataclass(frozen=True)
+class RankCall(RankSettings):
+    query: str
+    """What is searched for."""
+    passages: Any
+    """A list of texts."""
 
 
 @documented
@@ -89,6 +110,11 @@ class Bert:
     def parameters(self) -> int:
         """Heads included."""
         return sum(weight.size for weight in weights_of(self.network).values())
+
+    @property
+    def gives_one_value(self) -> bool:
+        """For a text or a pair, as a reranker does."""
+        return bool(self.task and self.task.kind in ("regress", "rerank") and self.config.outputs == 1)
 
     def __repr__(self) -> str:
         family = "" if self.config.family == "bert" else f"{self.config.family}, "
@@ -160,6 +186,7 @@ class Bert:
             raise UsageError(
                 "this model has not been fine-tuned, so it has nothing to predict. Use finetune first."
             )
+        require(self.task.kind != "embed", "this model gives vectors. Use embed, or rank in Python.")
         require_used(self.task, settings, "label_column")
         changes = {
             "max_len": settings.max_len or self.task.max_len,
@@ -186,7 +213,7 @@ class Bert:
 
     def embedding_task(self, settings: EmbedSettings) -> Embedding:
         """The model's own way to embed, but for what the settings state."""
-        own = _PLAIN if settings.plain else self.embedder or _PLAIN
+        own = PLAIN if settings.plain else self.embedder or PLAIN
         own.require_sound()
         layers, tokens = self.config.layer_numbers(settings.layers), settings.pooling == "tokens"
         length = settings.max_len or min(own.max_len or self.longest, self.config.max_positions)
@@ -199,8 +226,58 @@ class Bert:
             layers,
             own.normalize and not tokens if settings.normalize is None else settings.normalize,
             own.prompt(settings.prompt),
+            settings.dimensions,
             projects=layers == (self.config.layers,) and not tokens,
         )
+
+    @method_takes(RankCall)
+    def rank(self, call: RankCall, stated: Stated) -> list[Prediction]:
+        """Each passage's `index`, `passage` and `score`, best first.
+
+        A reranker reads each with the query. Any other model compares their vectors.
+        """
+        settings, query = RankSettings(**stated), call.query
+        require(not isinstance(call.passages, str), "rank takes a list of passages, not one text.")
+        passages = list(call.passages)
+        require(all(isinstance(text, str) for text in (query, *passages)), "rank takes only texts.")
+        if not passages:
+            return []
+        if self.gives_one_value:
+            task = self.rerank_task(settings)
+            found = list(
+                self.predictor(task, settings).predict(Example("", (query, text)) for text in passages)
+            )
+            values, scores = ([pair[name] for pair in found] for name in ("value", "score"))
+        else:
+            values = scores = next(self.similarities([query], passages, settings)).tolist()
+        order = sorted(range(len(passages)), key=lambda index: -values[index])[: settings.top_k]
+        return [{"index": index, "passage": passages[index], "score": scores[index]} for index in order]
+
+    def rerank_task(self, settings: InferenceSettings) -> Rerank:
+        """The model as a reranker."""
+        require(self.gives_one_value, "a reranker gives one value for a pair, and this model does not.")
+        assert self.task
+        config = replace(self.task, name="rerank", max_len=settings.max_len or self.task.max_len, metric=None)
+        require_used(config, settings)
+        return Rerank(config, self.tokenizer)
+
+    def search_task(self, settings: InferenceSettings) -> Embed:
+        """The model as an embedder, with any prompts that the `settings` have."""
+        own = self.embedding_task(EmbedSettings(max_len=settings.max_len))
+        trained = self.task if self.task and self.task.kind == "embed" else TaskConfig("embed", self.longest)
+        prompts = getattr(settings, "query_prompt", None), getattr(settings, "passage_prompt", None)
+        config = replace(trained, max_len=own.config.max_len)
+        return Embed(config, self.tokenizer, embedder=own.embedder.with_prompts(*prompts))
+
+    def similarities(
+        self, queries: Sequence[str], passages: Sequence[str], settings: InferenceSettings
+    ) -> Iterator[Row]:
+        """Of each query's vector to every passage's."""
+        task = self.search_task(settings)
+        sides = (task.embedder.query_prompt, queries), (task.embedder.passage_prompt, passages)
+        texts = (Example("", (prompt, text)) for prompt, side in sides for text in side)
+        vectors = [found["vector"] for found in self.predictor(task, settings).predict(texts)]
+        return task.similarities(vectors[: len(queries)], vectors[len(queries) :])
 
     def _warn_if_untrained(self, length: int) -> None:
         if self.longest < length <= self.config.max_positions:
@@ -226,7 +303,8 @@ class Bert:
         """Write a new folder, `out`, that transformers loads: safetensors, config and tokenizer."""
         own = self.embedder
         modules = partial(write_embedder, own, self.config.width, self.longest) if own else None
-        writing.export(self.network, self.tokenizer, self.task, self.longest, as_path(out), modules)
+        task = None if self.task and self.task.kind == "embed" else self.task
+        writing.export(self.network, self.tokenizer, task, self.longest, as_path(out), modules)
 
 
 def load(model: PathLike | Bert) -> Bert:
@@ -235,7 +313,7 @@ def load(model: PathLike | Bert) -> Bert:
     if isinstance(model, Bert):
         return model
     if runs.is_run(as_path(model)):
-        return Bert(*runs.load_run(as_path(model)))
+        return Bert(**runs.load_run(as_path(model)))
     name, folder = os.fspath(model), reading.download(model)
     network, tokenizer, task, trained_len = reading.load(name, folder)
     network = jax.device_put(network)

@@ -103,8 +103,10 @@ class Predictor:
 
     def score(self, examples: list[Example], weights: Weights | None = None) -> dict[str, float]:
         assert isinstance(self.task, LabelledTask)
-        scores = self.task.score(examples, list(self.predict(examples, weights)))
-        return {name: scores[name] for name in (self.task.ranked_by, *self.task.metrics)}
+        predictions = list(self.predict(self.task.to_predict(examples), weights))
+        scores, names = self.task.score(examples, predictions), self.task.metrics_for(examples)
+        first = self.task.ranked_by
+        return {name: scores[name] for name in sorted(names, key=lambda name: name != first)}
 
     def _run(self, weights: Weights, units: list[Unit]) -> list[np.ndarray]:
         running = []

@@ -153,21 +153,25 @@ def finetune(
     out: str,
     teacher: str | None = None,
     unlabelled: Annotated[tuple[str, ...], tyro.conf.arg(metavar="FILE...")] = (),
+    embedder: str | None = None,
     stated: Annotated[Stated, FinetuneSettings],
     json: bool = False,
 ) -> None:
     """Fine-tune a model on labelled examples. The same command again resumes it.
 
     Args:
-        task: classify, multilabel, regress, choice, squad, ner, or a GLUE task such as sst2.
+        task: classify, multilabel, regress, choice, squad, ner, embed, rerank, or a GLUE task such as sst2.
         train: CSV, TSV, JSON, JSON Lines, Parquet or CoNLL files, a folder or glob, or tfds:NAME[:SPLIT].
         dev: Examples that choose the best epoch. Default: a tenth of --train is held out.
         out: The run's folder.
         teacher: A model that is fine-tuned for the task. Its answers are learnt beside the labels.
         unlabelled: More texts for the teacher to answer, as predict takes them.
+        embedder: For rerank on plain pairs: the model that mines wrong passages. Default: BM25 does.
     """
-    data: dict[str, Any] = {"train": train, "dev": dev or None, "unlabelled": unlabelled or None}
-    _train(lambda: bj.finetune(model, task=task, out=out, teacher=teacher, **data, **stated), json)
+    files = {"train": train, "dev": dev, "unlabelled": unlabelled}
+    given: dict[str, Any] = {name: _paths(names) or None for name, names in files.items()}
+    given |= {"teacher": teacher, "embedder": embedder}
+    _train(lambda: bj.finetune(model, task=task, out=out, **given, **stated), json)
 
 
 def evaluate(
@@ -175,15 +179,17 @@ def evaluate(
     data: Annotated[list[str], tyro.conf.arg(metavar="DATA")],
     /,
     *,
+    embedder: str | None = None,
     stated: Annotated[Stated, EvaluateSettings],
     json: bool = False,
 ) -> None:
     """Score a pretrained model on held-out text, or a fine-tuned one on labelled examples.
 
     Args:
-        data: A corpus, whose held-out part is scored, raw text, or labelled files.
+        data: A corpus, whose held-out part is scored, raw text, labelled files, or queries and passages.
+        embedder: For a reranker on plain pairs: the model that mines wrong passages. Default: BM25 does.
     """
-    _show(bj.evaluate(model, _paths(data), **stated), json)
+    _show(bj.evaluate(model, _paths(data), embedder=embedder, **stated), json)
 
 
 def predict(model: Model, file: File, /, *, stated: Annotated[Stated, PredictSettings]) -> None:

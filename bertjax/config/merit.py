@@ -2,6 +2,7 @@
 
 _LOWER = {"loss", "error", "perplexity", "rmse", "mse", "mae", "entropy", "kl", "divergence", "distance"}
 _HIGHER = {"accuracy", "f1", "precision", "recall", "match", "matthews", "pearson", "spearman"}
+_HIGHER |= {"ndcg", "mrr", "cosine"}
 
 
 def lower_is_better(metric: str) -> bool | None:

@@ -73,6 +73,8 @@ class ModelConfig(Settings):
     """Of the angles by which ModernBERT marks positions, in its global layers and in its local ones."""
     sequence_pooling: Literal["cls", "mean"] = "cls"
     """Whether a head for whole sequences reads the first token, or the mean of all."""
+    projection_widths: tuple[int, ...] = ()
+    """Of an embedder's pooled vector and of each dense layer after it, if there are any."""
 
     def _check(self) -> None:
         self._within("vocab_size", 1, MAX_VOCAB_SIZE)
@@ -224,7 +226,9 @@ class TaskConfig(Settings):
     gives_logit: bool = False
     """Whether its one value is a logit, to which transformers' pipeline applies a sigmoid."""
     score_function: str | None = None
-    """What sentence-transformers applies to a cross-encoder's outputs. It is only passed on to an export."""
+    """What sentence-transformers applies to a cross-encoder's outputs."""
+    matryoshka: tuple[int, ...] = ()
+    """Shorter lengths at which an embedder's vectors are trained too."""
 
     def _check(self) -> None:
         self._within("max_len", MIN_SEQ_LEN, 2**17)

@@ -407,7 +407,33 @@ class LabelSettings(TableSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Finetuning(LabelSettings):
+class SearchSettings(Settings):
+    """For the task embed."""
+
+    group: ClassVar[str] = "search"
+
+    query_prompt: str | None = None
+    """A text to put before each query. Default: the model's prompt named query."""
+    passage_prompt: str | None = None
+    """The same for passages. Default: the model's prompt named document, passage or corpus."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SearchTraining(SearchSettings):
+    group: ClassVar[str] = "search"
+
+    matryoshka: Sequence[int] = ()
+    """For embed: also train the vectors' first that many values, so that they can be cut to those lengths."""
+    negatives: int = 4
+    """For rerank on plain pairs: how many wrong passages are mined for each query."""
+
+    def _check(self) -> None:
+        super()._check()
+        self._within("negatives", 1, 256)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Finetuning(_SearchTraining, LabelSettings):
     epochs: int = 3
     """Passes over the training data. The one that scores best on the dev data is kept."""
     lr: float | None = None
@@ -415,7 +441,7 @@ class _Finetuning(LabelSettings):
     batch_size: int = 32
     """Examples in a step, over all devices. Each window of a long text counts as one."""
     max_len: int | None = None
-    """Tokens in an example or a window. Default: 128, 384 for squad, or more for a head that is kept."""
+    """Tokens in an example or a window. Default: 128, 384 for squad, or a kept head's or embedder's own."""
     stride: int | None = None
     """Tokens from one window's start to the next's. Default: half a window, at most 128."""
     seed: int = 0
@@ -473,7 +499,11 @@ class InferenceSettings(TextSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(InferenceSettings, LabelSettings):
+class EvaluateSettings(InferenceSettings, SearchSettings, LabelSettings):
+    task: Literal["embed", "rerank"] | None = None
+    """Score any model as an embedder, or one with a single output as a reranker. Default: its own task."""
+    dimensions: int | None = None
+    """For an embedder: use only that many of a vector's first values."""
     seq_len: int | None = None
     """For a pretrained model: tokens in a row. Default: that of its run, or 128."""
     eval_rows: int | None = None
@@ -481,7 +511,7 @@ class EvaluateSettings(InferenceSettings, LabelSettings):
 
     def _check(self) -> None:
         super()._check()
-        self._within("eval_rows", 1)
+        self._within("eval_rows dimensions", 1)
         self._within("seq_len", MIN_SEQ_LEN, MAX_SEQ_LEN)
 
 
@@ -503,9 +533,12 @@ class EmbedSettings(InferenceSettings):
     """Scale each vector to length 1. Default: if the model's settings do."""
     prompt: str | None = None
     """The name of one of the model's prompts, or a text to put before each. Default: the model's."""
+    dimensions: int | None = None
+    """Keep only that many of a vector's first values, before any scaling to length 1."""
     plain: bool = False
     """Ignore the model's sentence-transformers settings."""
 
     def _check(self) -> None:
         super()._check()
+        self._within("dimensions", 1)
         require(self.layers, "layers must name at least one layer.")

@@ -1,6 +1,7 @@
 """Heads: from the encoder's output at some positions to logits."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from bertjax.model.activations import get_activation
 from bertjax.model.dropout import Noise, dropout
 from bertjax.model.encoder import Encoder
 from bertjax.model.families.catalog import family_of
-from bertjax.model.layers import Dense, LayerNorm, initial_vector
+from bertjax.model.layers import Dense, LayerNorm, initial_matrix, initial_vector
 from bertjax.model.ops.matmul import matmul
 
 Hidden = Float[Array, "rows slots width"]
@@ -108,11 +109,23 @@ class SpanHead(TagHead):
         return self.dense(self._transformed(x, encoder))
 
 
+class EmbedHead(nnx.Module):
+    """The weights of an embedder's dense layers while they are trained. `Embedding` applies them."""
+
+    def __init__(self, encoder: Encoder, width: int, rngs: nnx.Rngs) -> None:
+        widths = encoder.config.projection_widths
+        self.matrices = nnx.List(
+            initial_matrix(outputs, inputs, rngs) for inputs, outputs in pairwise(widths)
+        )
+        self.biases = nnx.List(initial_vector(outputs, 0) for outputs in widths[1:])
+
+
 HEADS: dict[str, Callable[[Encoder, int, nnx.Rngs], Any]] = {
     "mlm": TokenHead,
     "nsp": NextSentenceHead,
     "sequence": SequenceHead,
     "span": SpanHead,
     "tag": TagHead,
+    "embed": EmbedHead,
 }
 """Each is built from the encoder and the width of what it reads. A registered objective adds its own."""

@@ -17,12 +17,15 @@ from bertjax.storage.migrations import SECTIONS
 Json = dict[str, Any]
 _OF_THIS_COMMAND = "coordinator", "num_processes", "process_id", "fsdp", "accumulate", "remat", "profile"
 """Not kept, since the next command may have other devices."""
+_ONLY_IN_SETTINGS = "recipe", "new_vocabulary", "negatives"
+"""They decide the mathematics, but are not in the recipe."""
 _DATA = {
     "corpus": "another corpus",
     "train": "other --train data",
     "dev": "other dev data",
     "unlabelled": "other --unlabelled text",
     "start": "another MODEL",
+    "miner": "another --embedder",
     "activation_values": "another function under the activation's name",
     "first_loss": "another model, loss or score",
 }
@@ -55,7 +58,7 @@ def settings_of[Kind: Settings](run: Json | None, kind: type[Kind], stated: Json
 def conflicts(run: Json, kind: type[Settings], stated: Json) -> list[str]:
     """In words, where what is stated is not what the run was started with."""
     fixed, asked = _fixed(run, kind), dict(stated)
-    fixed |= {name: run["settings"][name] for name in ("recipe", "new_vocabulary") if name in run["settings"]}
+    fixed |= {name: run["settings"][name] for name in _ONLY_IN_SETTINGS if name in run["settings"]}
     if asked.get("size") in SIZES and asked["size"] != run["settings"].get("size"):
         asked = dict(zip(("layers", "width"), SIZES[asked["size"]], strict=True)) | asked
     if isinstance(asked.get("candidates"), int) and asked["candidates"] >= run["model"]["vocab_size"]:

@@ -13,6 +13,7 @@ from bertjax.config.validation import Settings
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
 from bertjax.model.activations import Activation, sample_values, with_values
+from bertjax.model.embedder import Embedder
 from bertjax.model.network import Network, abstract_network
 from bertjax.storage import resuming
 from bertjax.storage.migrations import upgrade_run
@@ -161,7 +162,7 @@ def tokenizer_of(folder: Path, manifest: Json) -> Tokenizer:
     return replace(tokenizer, split_specials=True) if manifest.get("split_specials") else tokenizer
 
 
-def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int, int]:
+def load_run(folder: Path) -> dict[str, Any]:
     """The fields of a `Bert`, at the best checkpoint or else the latest."""
     manifest = read_run_manifest(folder)
     require("model" in manifest, f"{folder} holds your own model. The same `train` call returns it.")
@@ -186,4 +187,11 @@ def load_run(folder: Path) -> tuple[Network, Tokenizer, TaskConfig | None, int, 
     in_phase2 = step > steps - (manifest.get("phase2_steps") or 0)
     seq_len = manifest["phase2_seq_len"] if in_phase2 else RowConfig(**manifest.get("rows", {})).seq_len
     lengths = (task.max_len,) if task else (seq_len, manifest["rows"]["seq_len"])
-    return with_weights(network, weights), tokenizer, task, seq_len, max(manifest["start_len"], *lengths)
+    return {
+        "network": with_weights(network, weights),
+        "tokenizer": tokenizer,
+        "task": task,
+        "seq_len": seq_len,
+        "trained_len": max(manifest["start_len"], *lengths),
+        "embedder": Embedder.of(manifest["embedder"], weights) if "embedder" in manifest else None,
+    }

@@ -19,6 +19,8 @@ _CPU_CORE_FLOPS = 200e9
 """A guess at one core's peak in bfloat16, for want of a maker's figure."""
 _CPU_MICROBATCH_BYTES = 2**29
 """On a CPU, a microbatch that is larger than this and than the weights only costs memory."""
+_CPU_WHOLE_BATCH_BYTES = 2**32
+"""Up to this much is worth spending to save a second forward pass."""
 _UNROLLED_LAYERS = 12
 _MOVED_BYTES_PER_SCORE = 28
 """To and from an accelerator's memory, if attention is not fused."""
@@ -58,6 +60,8 @@ class Work:
     """In its matrix products, which the devices share out."""
     frozen_parameters: int = 0
     """A teacher's."""
+    whole_batch: bool = False
+    """Whether the loss couples rows, so that each of several microbatches runs forwards twice."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +196,8 @@ def choose(work: Work, hardware: Hardware, settings: RunSettings) -> Execution:
     )
     if stated:
         return replace(execution, microbatches=stated)
+    if work.whole_batch and execution.fits and execution.activation_bytes <= _CPU_WHOLE_BATCH_BYTES:
+        return execution
     fewest = next((n for n in _microbatch_counts(most) if _suits(replace(execution, microbatches=n))), most)
     # A few more are better if they divide the rows evenly.
     return replace(

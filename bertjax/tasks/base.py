@@ -92,10 +92,10 @@ class TextTask(ABC):
 
     def read(self, data: Any, settings: TextSettings) -> Iterator[Example]:
         """One example for each row, without its label."""
-        for table in self._tables(data, settings, labelled=False):
+        for table in self.tables(data, settings, labelled=False):
             yield from parsed(table, lambda columns: self.parser(columns, settings, False))
 
-    def _tables(self, data: Any, settings: TextSettings, labelled: bool) -> Iterator[Table]:
+    def tables(self, data: Any, settings: TextSettings, labelled: bool) -> Iterator[Table]:
         def remembering(columns: Columns) -> Columns:
             return replace(columns, seen=self.config.seen_columns)
 
@@ -135,6 +135,13 @@ class TextTask(ABC):
         """The same within `max_len`, and whether it was cut."""
         return self.tokenizer.frame.within(self.config.max_len, first, second)
 
+    def as_sequences(self, examples: Sequence[Example], targets: Sequence[Any]) -> Iterator[Encoded]:
+        """Each example's text or pair as one sequence, with its target at the first token."""
+        pieces = iter(self.tokenizer.encode([text for example in examples for text in example.texts]))
+        for example, target in zip(examples, targets, strict=True):
+            ids, parts, cut = self.cut_sequence(*[next(pieces) for _ in example.texts])
+            yield Encoded([Unit(ids, parts, (0,), (target,), (1,))], cut)
+
 
 @dataclass
 class Labelled:
@@ -164,6 +171,10 @@ class LabelledTask(TextTask):
     def ranked_by(self) -> str:
         return self.config.metric or self.metrics[0]
 
+    def metrics_for(self, examples: list[Example]) -> tuple[str, ...]:
+        """Those of `metrics` that these examples allow."""
+        return self.metrics
+
     @property
     def outputs(self) -> int:
         return len(self.config.labels) or 1
@@ -175,7 +186,7 @@ class LabelledTask(TextTask):
     def read_labelled(self, data: Any, settings: LabelSettings) -> Labelled:
         """Once the task has its labels, an example with another is a bad row."""
         found, bad = Labelled(), BadRows(settings.skip_bad_rows)
-        for table in self._tables(data, settings, labelled=True):
+        for table in self.tables(data, settings, labelled=True):
             for example in parsed(table, lambda columns: self._gold_parser(columns, settings), bad.add):
                 found.examples += [example] if example else []
                 found.no_gold += example is None
@@ -232,6 +243,10 @@ class LabelledTask(TextTask):
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
         """[rows, slots]. The step weighs them by the targets' weights."""
 
+    def to_predict(self, examples: list[Example]) -> list[Example]:
+        """Those whose predictions `score` needs."""
+        return examples
+
     @abstractmethod
     def score(self, examples: list[Example], predictions: list[Prediction]) -> dict[str, float]:
         """Those in `metrics`, at least."""
@@ -260,7 +275,7 @@ def label_of(record: Record, column: str) -> Any:
     return cell
 
 
-def sigmoid(logits: np.ndarray) -> np.ndarray:
+def sigmoid(logits: np.ndarray | np.floating) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
 
 

@@ -10,6 +10,8 @@ from bertjax.errors import require
 from bertjax.tasks.base import LabelledTask
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.multilabel import Multilabel
+from bertjax.tasks.search.embed import Embed
+from bertjax.tasks.search.rerank import Rerank
 from bertjax.tasks.sequence import Classification, Regression
 from bertjax.tasks.span import Span
 from bertjax.tasks.tagging import Tagging
@@ -48,6 +50,8 @@ TASKS: dict[str, type[LabelledTask]] = {
     "choice": Choice,
     "squad": Span,
     "ner": Tagging,
+    "embed": Embed,
+    "rerank": Rerank,
     "cola": _glue("matthews accuracy", pair=False, header="source label mark sentence"),
     "sst2": _glue("accuracy", pair=False),
     "mrpc": _glue("accuracy f1"),
@@ -58,11 +62,16 @@ TASKS: dict[str, type[LabelledTask]] = {
     "rte": _glue("accuracy"),
     "wnli": _glue("accuracy"),
 }
+_WITH_HEADS = "classify", "multilabel", "regress", "choice", "squad", "ner", "rerank"
 _ONLY_FOR = {  # Settings, and the kinds of task that use them.
     "stride": ("squad", "ner"),
-    "pair_column": ("classify", "multilabel", "regress", "choice", "squad"),
+    "pair_column": ("classify", "multilabel", "regress", "choice", "squad", "embed", "rerank"),
     "choice_columns": ("choice",),
     "tags": ("ner",),
+    "negatives": ("rerank",),
+    **dict.fromkeys(("matryoshka", "dimensions", "query_prompt", "passage_prompt"), ("embed",)),
+    "bilstm": _WITH_HEADS,
+    "features": _WITH_HEADS,
     "abstain": ("squad",),
     "all_scores": ("classify", "multilabel", "choice"),
 }

@@ -18,10 +18,11 @@ from bertjax.data.tables.columns import Columns
 from bertjax.errors import require
 from bertjax.model.activations import get_activation
 from bertjax.model.dropout import Noise
-from bertjax.model.embedder import Embedder
+from bertjax.model.embedder import Embedder, Projection
 from bertjax.model.layers import gather, last_positions, same_sequence
 from bertjax.model.network import Network
 from bertjax.tasks.base import Encoded, Parser, Prediction, TextTask, text_of
+from bertjax.tasks.search.ranking import of_length_one
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Embedding(TextTask):
     layers: tuple[int, ...]
     normalize: bool
     prompt: str
+    dimensions: int | None = None
+    """How many of a vector's first values are kept, before it is scaled."""
     projects: bool = field(default=True, kw_only=True)
     """Whether the embedder's dense layers and its cut apply."""
 
@@ -47,16 +50,16 @@ class Embedding(TextTask):
     def width(self, hidden: int) -> int:
         """Of a vector, from that of the encoder."""
         width = hidden * len(self.layers) * len(self.poolings)
-        if not self.projects:
-            return width
-        for weight, *_ in self.embedder.projections:
+        for weight, *_ in self.embedder.projections if self.projects else ():
             require(
                 weight.shape[1] == width,
                 f"the model's dense layer takes {weight.shape[1]} values, and this pooling gives {width}. "
                 "Leave out --pooling, or add --plain.",
             )
             width = len(weight)
-        return min(width, self.embedder.truncate or width)
+        width = min(width, (self.projects and self.embedder.truncate) or width)
+        require((self.dimensions or 0) <= width, f"a vector has {width} values, not {self.dimensions}.")
+        return self.dimensions or width
 
     def parser(self, columns: Columns, settings: TextSettings, labelled: bool) -> Parser:
         if columns.has("text", "text_pair") and not settings.text_column:
@@ -88,20 +91,32 @@ class Embedding(TextTask):
         encoder = network.encoder
         if self.poolings == ("cls",) and encoder.config.causal:
             positions = last_positions(jnp.asarray(inputs.sequence_ids), positions)
-        if self.poolings == ("cls",) and self.layers == (encoder.config.layers,):
-            vectors = encoder(inputs, positions)
+        if self.poolings == ("cls",) and self.layers in ((-1,), (encoder.config.layers,)):
+            vectors = encoder(inputs, positions, noise)
         else:
-            states = encoder.hidden_states(inputs)
+            states = encoder.hidden_states(inputs, noise=noise)
             parts = [
                 _pool(pooling, states[n], inputs, positions) for n in self.layers for pooling in self.poolings
             ]
             vectors = jnp.concatenate(parts, -1)
-        for weight, bias, activation in self.embedder.projections if self.projects else ():
+        for weight, bias, activation in self._projections(network):
             vectors = jnp.matmul(vectors, weight.T, precision="highest") + bias
             vectors = get_activation(activation)(vectors) if activation else vectors
-        if self.normalize:
-            vectors /= jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-        return vectors[..., : self.width(encoder.config.width)]
+        vectors = vectors[..., : self.dimensions]
+        return (of_length_one(vectors) if self.normalize else vectors)[
+            ..., : self.width(encoder.config.width)
+        ]
+
+    def _projections(self, network: Network) -> Sequence[Projection]:
+        """With the network's weights, if it holds them."""
+        own = self.embedder.projections if self.projects else ()
+        if "embed" not in network.heads:
+            return own
+        head = network.heads["embed"]
+        return [
+            Projection(head.matrices[number][...], head.biases[number][...], activation)
+            for number, (*_, activation) in enumerate(own)
+        ]
 
     def decode(self, example: Example, encoded: Encoded, outputs: list[np.ndarray]) -> Prediction:
         ids = encoded.units[0].token_ids

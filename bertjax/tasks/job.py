@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from bertjax.batch import Batch
+from bertjax.batch import Batch, Targets
 from bertjax.data.finetuning.batching import Epochs
+from bertjax.data.finetuning.matches import Matches
 from bertjax.data.finetuning.units import Unit, lay_out
 from bertjax.model.dropout import Noise
 from bertjax.model.network import Network
@@ -24,6 +26,8 @@ class Finetuning(Job):
     units: list[Unit]
     epochs: Epochs
     rows: int
+    matches: Matches | None = None
+    """If the examples are pairs of units, which the loss compares."""
 
     @property
     def own(self) -> bool:
@@ -45,10 +49,14 @@ class Finetuning(Job):
     @property
     def whole_batch(self) -> bool:
         """A user's loss may set examples against each other."""
-        return self.own
+        return self.own or self.matches is not None
 
     def batch(self, step: int, rows: np.ndarray) -> Batch:
-        inputs, targets = lay_out(self.units, self.epochs.placement(step))
+        placement = self.epochs.placement(step)
+        inputs, targets = lay_out(self.units, placement)
+        if self.matches:
+            links: Any = self.matches.links(self.epochs.examples(step), placement, self.epochs.batch_size)
+            targets = Targets(targets.positions, *links)
         if self.tokens is not None:
             inputs = inputs._replace(
                 token_ids=np.searchsorted(self.tokens, inputs.token_ids).astype(np.int32)

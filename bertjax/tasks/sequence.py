@@ -25,22 +25,12 @@ from bertjax.data.finetuning.labels import (
     marks_of_no_gold,
     with_numbers,
 )
-from bertjax.data.finetuning.units import Unit
-from bertjax.data.tables.columns import LABELS, Columns
+from bertjax.data.tables.columns import LABELS, PAIRS, Columns
 from bertjax.data.tables.readers import Record
 from bertjax.errors import UsageError, require
 from bertjax.model.ops.losses import cross_entropy
 from bertjax.tasks.base import Encoded, LabelledTask, Parser, Prediction, label_of, softmax, text_of
 from bertjax.tasks.scores import class_scores, value_scores
-
-_PAIRS = [
-    ("text", "text_pair"),
-    *((f"{stem}1", f"{stem}2") for stem in ("text", "sentence", "question", "sent")),
-    *((f"{stem}_a", f"{stem}_b") for stem in ("text", "sentence")),
-    ("premise", "hypothesis"),
-    ("#1 String", "#2 String"),
-    *((a, b) for a in ("question", "query") for b in ("sentence", "passage", "document")),
-]
 
 
 class SequenceTask(LabelledTask):
@@ -79,8 +69,8 @@ class SequenceTask(LabelledTask):
                 return [columns.named(name) for name in remembered]
             if self.pair_column and columns.remembered(self.pair_column, flag="--pair-column"):
                 return [self.text_column(columns, settings), columns.named(self.pair_column)]
-            pairs = [pair for pair in _PAIRS if columns.has(*pair)]
-            for pair in [pair for pair in _PAIRS if columns.was_seen(*pair)][:1] + pairs:
+            pairs = [pair for pair in PAIRS if columns.has(*pair)]
+            for pair in [pair for pair in PAIRS if columns.was_seen(*pair)][:1] + pairs:
                 if pair in pairs:
                     return [columns.named(name) for name in pair]
             if self.config.pair is not False and any(
@@ -102,10 +92,7 @@ class SequenceTask(LabelledTask):
         """What the head should say: a number or a vector."""
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
-        pieces = iter(self.tokenizer.encode([text for example in examples for text in example.texts]))
-        for example in examples:
-            ids, parts, cut = self.cut_sequence(*[next(pieces) for _ in example.texts])
-            yield Encoded([Unit(ids, parts, (0,), (self.target(example) if training else 0,), (1,))], cut)
+        return self.as_sequences(examples, [self.target(example) if training else 0 for example in examples])
 
 
 class Classification(SequenceTask):

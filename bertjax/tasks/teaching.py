@@ -14,7 +14,7 @@ from bertjax.data.finetuning.labels import Numbering
 from bertjax.data.finetuning.units import Unit
 from bertjax.errors import require
 from bertjax.messages import first_few, log
-from bertjax.tasks.base import LabelledTask, Prediction
+from bertjax.tasks.base import LabelledTask, Prediction, sigmoid
 from bertjax.tasks.span import Answer
 from bertjax.tasks.tagging import Entity
 
@@ -120,6 +120,12 @@ class _Values(Teaching):
         return float(np.polyval(self._line, prediction["value"]))
 
 
+class _Relevance(Teaching):
+    def label(self, prediction: Prediction) -> float:
+        share = float(sigmoid(np.float64(prediction["value"])))
+        return self.task.config.shift + self.task.config.scale * share
+
+
 class _Choices(Teaching):
     def label(self, prediction: Prediction) -> int:
         return prediction["label"]
@@ -151,6 +157,7 @@ TEACHING: dict[str, type[Teaching]] = {
     "classify": _Classes,
     "multilabel": _LabelSets,
     "regress": _Values,
+    "rerank": _Relevance,
     "choice": _Choices,
     "squad": _Answers,
     "ner": _Entities,

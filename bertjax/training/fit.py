@@ -78,6 +78,12 @@ class Run:
 
         done, parts = checkpoint.resume(self.folder, like)
         best = hosts.together(lambda: checkpoint.best_of(self.folder, done)) if done else None
+        initial = initial_weights() if self.scores_start or not done else {}
+        start = self._score(self.stages[0], layout.place(initial), 0, {}) if self.scores_start else {}
+        if not done:
+            best = self._start_as_best(initial, start) if self.scores_start else None
+            state = first.start(narrow(initial), optimizer)
+        del initial
         if done == last:
             log.info("The run is finished already.")
             weights, scores = parts.pop("weights"), None
@@ -85,12 +91,7 @@ class Run:
             if done:
                 log.info("Resuming after step %d.", done)
                 state = State(layout.place(narrow(parts.pop("weights"))), parts.pop("optimizer"))
-            else:
-                weights = initial_weights()
-                best = self._start_as_best(weights) if self.scores_start else None
-                state = first.start(narrow(weights), optimizer)
-                del weights
-            weights, scores, best = self._log_and_save(self._steps(state, optimizer, done), done, best)
+            weights, scores, best = self._log_and_save(self._steps(state, optimizer, done), done, best, start)
 
         step, scores = best or (last, scores)
         if step != last:
@@ -99,12 +100,13 @@ class Run:
         speed = totals["tokens"] / totals["seconds"] if totals else None
         scores = scores or self.stages[-1].score(weights, True)
         result = {"step": step, "tokens_per_second": speed} | scores
+        result |= {f"start_{name}": score for name, score in start.items()}
         hosts.on_first(lambda: save_result(self.folder, result | {"scored_on": self.scored_on}))
         return layout.collect(weights), result
 
-    def _start_as_best(self, weights: Weights) -> Best:
+    def _start_as_best(self, weights: Weights, scores: Scores) -> Best:
         weights = self.stages[0].trainer.layout.place(weights)
-        best = Best(0, self._score(self.stages[0], weights, 0))
+        best = Best(0, scores)
         hosts.on_first(lambda: checkpoint.discard(self.folder))  # A command may have stopped after saving it.
         with checkpoint.saving(self.folder, self.intervals.keep) as saver:
             saver.save(0, {"weights": weights}, best)
@@ -125,7 +127,7 @@ class Run:
                 yield step
 
     def _log_and_save(
-        self, steps: Generator[Step, None, None], done: int, best: Best | None
+        self, steps: Generator[Step, None, None], done: int, best: Best | None, start: Scores
     ) -> tuple[Weights, Scores, Best | None]:
         """Logs, scores and saves the steps as they come. Returns the last one's weights and scores."""
         intervals, last = self.intervals, self.config.steps
@@ -158,7 +160,7 @@ class Run:
                 saver.check()
                 if scored or saved:
                     state = self._whole(step, stage)
-                scores = self._score(stage, state.weights, step.number) if scored else {}
+                scores = self._score(stage, state.weights, step.number, start) if scored else {}
                 if scored and intervals.diagnostics:
                     record["activations"] = stage.trainer.diagnose(step.state.weights, stage.steps)
                 metrics.write(record | {"lr": float(schedule(step.number - 1))} | scores, at_once=saved)
@@ -188,13 +190,16 @@ class Run:
             weights=self.used.widen(step.state.weights, step.number, stage.trainer.layout)
         )
 
-    def _score(self, stage: Stage, weights: Weights, step: int) -> Scores:
+    def _score(self, stage: Stage, weights: Weights, step: int, start: Scores) -> Scores:
+        """`start` holds any scores of the initial weights, to show beside these."""
         # The first host's, so that all agree on the best step to the last bit.
         scores = hosts.exchange(stage.score(weights, step == self.config.steps))[0]
         require_finite(step, scores)
-        log.info(
-            "step %d held out: %s", step, "  ".join(f"{name} {score:.4f}" for name, score in scores.items())
-        )
+        shown = [
+            f"{name} {score:.4f}" + (f" (from {start[name]:.4f})" if start else "")
+            for name, score in scores.items()
+        ]
+        log.info("step %d held out: %s", step, "  ".join(shown))
         return scores
 
 

@@ -9,12 +9,11 @@ from bertjax.bert import Bert
 from bertjax.config.schema import ModelConfig, TaskConfig
 from bertjax.config.settings import InferenceSettings
 from bertjax.data.finetuning.examples import Example
-from bertjax.data.finetuning.labels import Numbering, folded
+from bertjax.data.finetuning.labels import NO_AND_YES, Numbering, folded
 from bertjax.system import hosts
 from bertjax.tasks.sequence import Regression
 from bertjax.weights import Weights, weights_of
 
-_NO_AND_YES = ("0", "1"), ("false", "true"), ("no", "yes"), ("irrelevant", "relevant"), ("-1", "1")
 _WEIGHT, _BIAS = "heads.sequence.dense.weight", "heads.sequence.dense.bias"
 _SAMPLED_EXAMPLES = 256
 _TOLERATED_ERROR = 1.25
@@ -33,10 +32,12 @@ def kept_head(new: TaskConfig, shape: ModelConfig, start: Bert, training: list[E
     if old is None or (shape.bilstm, shape.features) != (start.config.bilstm, start.config.features):
         return None
     new = replace(new, score_function=old.score_function if old.kind == new.kind else None)
-    if old.kind == "regress" and start.config.outputs == 1:
+    if new.kind == "rerank":
+        return _as_reranker(replace(new, score_function=old.score_function), start)
+    if start.gives_one_value:
         if new.kind == "regress":
             return _in_the_labels_units(new, start, training)
-        if new.kind == "classify" and tuple(map(folded, new.labels)) in _NO_AND_YES:
+        if new.kind == "classify" and tuple(map(folded, new.labels)) in NO_AND_YES:
             # A reranker's score is the logit of "yes", which a softmax over -half and +half of it gives too.
             halves = {name: np.concatenate([-weights[name], weights[name]]) / 2 for name in (_WEIGHT, _BIAS)}
             return KeptHead(new, weights | halves)
@@ -47,6 +48,14 @@ def kept_head(new: TaskConfig, shape: ModelConfig, start: Bert, training: list[E
     if by_number.keys() != set(range(len(old.labels))):
         return None
     return KeptHead(replace(new, labels=tuple(by_number[n] for n in range(len(old.labels)))), weights)
+
+
+def _as_reranker(new: TaskConfig, start: Bert) -> KeptHead | None:
+    old, weights = start.task, weights_of(start.network)
+    assert old
+    if old.kind == "classify" and tuple(map(folded, old.labels)) in NO_AND_YES:
+        return KeptHead(new, weights | {name: np.diff(weights[name], axis=0) for name in (_WEIGHT, _BIAS)})
+    return KeptHead(new, weights) if start.gives_one_value else None
 
 
 def _in_the_labels_units(new: TaskConfig, start: Bert, training: list[Example]) -> KeptHead | None:

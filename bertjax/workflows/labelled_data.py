@@ -34,16 +34,11 @@ def task_from_settings(
         if settings.pair_column
         else (settings.text_column,)
     )
-    metrics = get_task(name).metrics
-    require(
-        settings.metric in (None, *metrics),
-        f"metric must be one of {', '.join(metrics)} for {name}, not {settings.metric!r}.",
-    )
     config = TaskConfig(
         name,
         settings.max_len or min(get_task(name).max_len, model.max_positions),
         settings.stride,
-        metric=settings.metric or metrics[0],
+        matryoshka=tuple(settings.matryoshka),
         text_columns=tuple(name for name in named if name is not None),
         label_column=settings.label_column,
         choice_columns=tuple(settings.choice_columns),
@@ -61,7 +56,7 @@ def read_examples(
     training, tokenizer = found.examples, task.tokenizer
     if not learnt:
         _require_readable("the training data", training, tokenizer)
-        task = task_for(replace(task.learn(training), seen_columns=tuple(sorted(found.columns))), tokenizer)
+        task = replace(task, config=replace(task.learn(training), seen_columns=tuple(sorted(found.columns))))
     limit = compared_length(task)
     if dev is None:
         subjects = list(map(task.subject, training))
@@ -79,13 +74,23 @@ def read_examples(
     require(training, f"{read} have the tokens of a dev example, so none is left. --dev must be other text.")
     if overlapping:
         log.info(f"Left out {read}, which have the tokens of a dev example.")
+    task = task if learnt else _with_metric(task, held, settings.metric)
     _announce(task, training, held, "held-out" if dev is None else "dev")
     return Examples(task, training, held, overlapping)
 
 
+def _with_metric(task: LabelledTask, dev: list[Example], stated: str | None) -> LabelledTask:
+    metrics = task.metrics_for(dev)
+    require(
+        stated in (None, *metrics),
+        f"metric must be one of {', '.join(metrics)} for {task.config.name}, not {stated!r}.",
+    )
+    return replace(task, config=replace(task.config, metric=stated or metrics[0]))
+
+
 def compared_length(task: LabelledTask) -> int | None:
     """What is cut off cannot tell two examples apart. Only single texts are cut at a fixed length."""
-    cut = task.head == "sequence" and task.config.pair is False
+    cut = not task.every_token and task.config.pair is False
     return task.config.max_len - task.tokenizer.frame.size(pair=False) if cut else None
 
 

@@ -8,6 +8,7 @@ from bertjax.bert import Bert, load
 from bertjax.config.recipes import Recipe
 from bertjax.config.schema import ModelConfig
 from bertjax.config.settings import FinetuneSettings, InferenceSettings
+from bertjax.data.finetuning.bad_rows import BadRows
 from bertjax.data.finetuning.dev_split import without_dev
 from bertjax.data.finetuning.examples import Example, chunks, fingerprint
 from bertjax.data.finetuning.units import Unit
@@ -17,6 +18,7 @@ from bertjax.objectives.catalog import objectives_in
 from bertjax.system.files import PathLike
 from bertjax.tasks.base import CHUNK_CHARACTERS, LabelledTask
 from bertjax.tasks.catalog import TASKS, task_for
+from bertjax.tasks.search.imitation import Imitation
 from bertjax.tasks.teaching import TEACHING
 from bertjax.tokenization.tokenizer import Tokenizer
 from bertjax.workflows.labelled_data import Examples, compared_length
@@ -93,8 +95,9 @@ def task_teacher(
     task, teacher = examples.task.config, load(model)
     require(task.name in TASKS, f"--teacher works only with the built-in tasks, and {task.name} is your own.")
     does = f"is for {teacher.task.kind}" if teacher.task else "has not been fine-tuned"
+    suits = {"embed": not teacher.gives_one_value, "rerank": teacher.gives_one_value}
     require(
-        teacher.task and teacher.task.kind == task.kind,
+        suits.get(task.kind, teacher.task and teacher.task.kind == task.kind),
         f"the teacher {does}. Give one that has been fine-tuned for {task.kind}.",
     )
     return TaskTeacher(
@@ -113,6 +116,9 @@ def _read_unlabelled(data: Any, examples: Examples, settings: FinetuneSettings) 
     """Without the dev examples, whose answers the student would otherwise be told."""
     task = examples.task
     read = [example for example in task.read(data, settings) if all(map(str.strip, example.texts))]
+    if isinstance(task, Imitation) and read:
+        read = task.with_final_labels(read, bad := BadRows())
+        bad.settle()
     require(read, "--unlabelled holds no text.")
     if settings.keep_overlap:
         return read

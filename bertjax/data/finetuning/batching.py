@@ -21,18 +21,32 @@ def _sizes(units: Sequence[Unit]) -> np.ndarray:
 
 
 class Epochs:
-    """A training run's steps, all of one shape. An epoch holds each unit once.
+    """A training run's steps, all of one shape. An epoch holds each example once.
 
     The plan does not depend on the devices, because dropout's bits follow from a token's row and position.
     """
 
-    def __init__(self, units: Sequence[Unit], batch_size: int, epochs: int, seed: int, width: int) -> None:
-        """`width` is the model's. It says how much attention over longer rows costs beside the rest."""
+    def __init__(
+        self,
+        units: Sequence[Unit],
+        batch_size: int,
+        epochs: int,
+        seed: int,
+        width: int,
+        members: np.ndarray | None = None,
+    ) -> None:
+        """`width` is the model's. It says how much attention over longer rows costs beside the rest.
+
+        Each unit is an example, unless `members` has a row of units for each, filled up with their count.
+        """
         self._none, self._seed = len(units), seed
         self._tokens, self._slots = _sizes(units).T
-        self.per_epoch = divide_up(len(units), batch_size)
-        self._batch_size = divide_up(len(units), self.per_epoch)
-        first = self._batches(0)
+        members = np.arange(len(units))[:, None] if members is None else members
+        self._examples = len(members)
+        self._members = np.pad(members, [(0, 1), (0, 0)], constant_values=self._none)
+        self.per_epoch = divide_up(self._examples, batch_size)
+        self.batch_size = divide_up(self._examples, self.per_epoch)
+        first = self._units_of(self._draw(0))
         totals = self._tokens[first].sum(1)
         # Rows about as long as the longest unit are the cheapest. Multiples divide well among devices.
         guess = totals.max() / self._tokens.max()
@@ -47,36 +61,49 @@ class Epochs:
 
         self._rows = min(sorted(options, key=lambda rows: abs(rows - guess))[:12], key=cost)
         extents = [
-            self._extent(self._batches(epoch) if epoch else first, self._rows) for epoch in range(epochs)
+            self._extent(self._units_of(self._draw(epoch)) if epoch else first, self._rows)
+            for epoch in range(epochs)
         ]
         length, slots = np.max(extents, 0)
         self.shape = Shape(self._rows, int(length), int(slots))
         self._epoch = lru_cache(1)(self._plan)
 
     def placement(self, step: int) -> Placement:
-        numbers, rows = (plan[step % self.per_epoch] for plan in self._epoch(step // self.per_epoch))
+        _, numbers, rows = (plan[step % self.per_epoch] for plan in self._epoch(step // self.per_epoch))
         real = numbers != self._none
         return Placement(self.shape, [numbers[real & (rows == row)].tolist() for row in range(self._rows)])
 
-    def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        batches = self._batches(epoch)
-        return batches, self._assign(batches, self._rows)
+    def examples(self, step: int) -> np.ndarray:
+        numbers = self._epoch(step // self.per_epoch)[0][step % self.per_epoch]
+        return numbers[numbers != self._examples]
 
-    def _batches(self, epoch: int) -> np.ndarray:
-        """[steps, batch]: random batches, with members swapped until all hold about as many tokens."""
-        order = np.argsort(hash_of(hash_of(self._seed, epoch), np.arange(self._none)))
-        rounds = np.full((self._batch_size, self.per_epoch), self._none)
+    def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        examples = self._draw(epoch)
+        batches = self._units_of(examples)
+        return examples, batches, self._assign(batches, self._rows)
+
+    def _draw(self, epoch: int) -> np.ndarray:
+        """[steps, examples]: random batches, with examples swapped until all hold about as many tokens."""
+        order = np.argsort(hash_of(hash_of(self._seed, epoch), np.arange(self._examples)))
+        rounds = np.full((self.batch_size, self.per_epoch), self._examples)
         rounds.flat[: len(order)] = order
-        totals = self._tokens[rounds].sum(0)
-        # The rearrangement algorithm: the lightest step gets each round's longest unit.
-        for members in [*rounds] * 2:
-            totals -= self._tokens[members]
-            members[np.argsort(totals, kind="stable")] = members[
-                np.argsort(-self._tokens[members], kind="stable")
-            ]
-            totals += self._tokens[members]
-        batches = rounds.T
-        return np.take_along_axis(batches, np.argsort(-self._tokens[batches], 1, kind="stable"), 1)
+        tokens = self._tokens[self._members].sum(1)
+        totals = tokens[rounds].sum(0)
+        # The rearrangement algorithm: the lightest step gets each round's longest example.
+        for drawn in [*rounds] * 2:
+            totals -= tokens[drawn]
+            drawn[np.argsort(totals, kind="stable")] = drawn[np.argsort(-tokens[drawn], kind="stable")]
+            totals += tokens[drawn]
+        return rounds.T
+
+    def _units_of(self, examples: np.ndarray) -> np.ndarray:
+        """[steps, units], longest first. A step has each only once."""
+        batches = self._members[examples].reshape(len(examples), -1)
+        order = np.argsort(batches, 1, kind="stable")
+        steps, places = np.nonzero(np.diff(np.take_along_axis(batches, order, 1)) == 0)
+        batches[steps, order[steps, places + 1]] = self._none
+        batches = np.take_along_axis(batches, np.argsort(-self._tokens[batches], 1, kind="stable"), 1)
+        return batches[:, : (batches != self._none).sum(1).max()]
 
     def _assign(self, batches: np.ndarray, rows: int) -> np.ndarray:
         """Each unit's row: longest first, into the row that is emptiest."""

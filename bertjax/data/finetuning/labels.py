@@ -21,6 +21,7 @@ _JOINT = re.compile(r"[,;|]")
 _HASH = re.compile(r"(?<=\w)#(?=\w)")
 """Between several labels in one cell. doccano uses the hash."""
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+NO_AND_YES = ("0", "1"), ("false", "true"), ("no", "yes"), ("irrelevant", "relevant"), ("-1", "1")
 
 
 def folded(name: str) -> str:

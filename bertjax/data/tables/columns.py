@@ -10,6 +10,14 @@ from bertjax.errors import UsageError, require
 TEXTS = "text", "sentence review comment content message tweet body document utterance input"
 """Obvious names, in tiers. A name from a later tier counts only if there is none from an earlier one."""
 LABELS = "label labels gold_label", "class category target sentiment intent is_duplicate quality"
+PAIRS = [
+    ("text", "text_pair"),
+    *((f"{stem}1", f"{stem}2") for stem in ("text", "sentence", "question", "sent")),
+    *((f"{stem}_a", f"{stem}_b") for stem in ("text", "sentence")),
+    ("premise", "hypothesis"),
+    ("#1 String", "#2 String"),
+    *((a, b) for a in ("question", "query") for b in ("sentence", "passage", "document")),
+]
 _OWN = {"text", "textpair", "label", "question", "context", "answers", "choices", "tokens", "entities"}
 """bertjax's own names, as keys. A list of texts or pairs has the first two."""
 

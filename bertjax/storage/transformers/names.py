@@ -12,6 +12,7 @@ TASK_CLASSES = {  # our kind of task: the end of their class's name, and our hea
     "classify": ("ForSequenceClassification", "sequence"),
     "regress": ("ForSequenceClassification", "sequence"),
     "multilabel": ("ForSequenceClassification", "sequence"),
+    "rerank": ("ForSequenceClassification", "sequence"),
     "choice": ("ForMultipleChoice", "sequence"),
     "squad": ("ForQuestionAnswering", "span"),
     "ner": ("ForTokenClassification", "tag"),

@@ -1,5 +1,6 @@
 """Exporting a model as a folder that transformers loads."""
 
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -28,6 +29,8 @@ from bertjax.system.files import new_folder, write_json
 from bertjax.tokenization.tokenizer import Tokenizer
 from bertjax.weights import weights_of
 
+_UNWANTED = re.compile(r"drill_\w+|embed")
+"""Heads that nobody misses. An embedder's dense layers have files of their own."""
 _SPECIAL_IDS = {"pad": "pad", "cls": "cls", "sep": "sep", "bos": "cls", "eos": "sep"}
 """Without them, a config would have the ids of its family's released vocabulary."""
 
@@ -48,7 +51,7 @@ def export(
         "under a name such as classify:mine.",
     )
     heads = [name for name in network.heads if f"heads.{name}.dense" in family.module_names]
-    if own := [name for name in network.heads if name not in heads and not name.startswith("drill_")]:
+    if own := [name for name in network.heads if name not in heads and not _UNWANTED.fullmatch(name)]:
         log.info("transformers has no place for the head of %s, so that is left out.", ", ".join(own))
     its_class = TASK_CLASSES[task.kind][0] if task else _pretraining_class(family, heads, config.causal)
     settings = {
@@ -122,7 +125,7 @@ def _task_settings(task: TaskConfig, mark: int) -> dict[str, Any]:
     elsewhere = "labels", "shift", "scale", "gives_logit", "score_function"
     own = {name: value for name, value in asdict(task).items() if name not in elsewhere}
     settings: dict[str, Any] = {OWN_KEY: {"head": mark, "task": own}}
-    labels = task.labels or (("value",) if task.kind == "regress" else ())
+    labels = task.labels or (("value",) if task.kind in ("regress", "rerank") else ())
     if labels:
         settings["id2label"] = dict(enumerate(labels))
         settings["label2id"] = {label: number for number, label in enumerate(labels)}

@@ -1,0 +1,1 @@
+"""Embedders and rerankers: models that find the passages for a query."""

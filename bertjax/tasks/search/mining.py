@@ -1,0 +1,73 @@
+"""Wrong passages that look right, for a reranker to learn from and to be scored on."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+
+from bertjax.data.finetuning.dev_split import token_keys
+from bertjax.data.finetuning.examples import Example
+from bertjax.errors import require
+from bertjax.tasks.search.pairs import is_scored, passages_of
+from bertjax.tasks.search.ranking import Row, similarities
+from bertjax.tokenization.tokenizer import Tokenizer
+
+Retriever = Callable[[Sequence[str], Sequence[str]], Iterator[Row]]
+"""From queries and passages, to each query's similarity to every passage."""
+_SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
+"""BM25's k1 and b."""
+
+
+def needs_mining(examples: list[Example]) -> bool:
+    return not any(is_scored(example) or example.label for example in examples)
+
+
+def judged_pairs(
+    examples: list[Example], retriever: Retriever, tokenizer: Tokenizer, negatives: int
+) -> list[Example]:
+    """Pairs with scores: 1 for a right passage and 0 for a wrong one. If none is wrong, `negatives` are mined."""
+    if is_scored(examples[0]):
+        return examples
+    right = {example.texts for example in examples}
+    if needs_mining(examples):
+        examples = examples + _mined(examples, retriever, tokenizer, negatives)
+    pairs = {(example.texts[0], text): example.place for example in examples for text in passages_of(example)}
+    return [Example(place, texts, float(texts in right)) for texts, place in pairs.items()]
+
+
+def _mined(examples: list[Example], retriever: Retriever, tokenizer: Tokenizer, count: int) -> list[Example]:
+    """For each query, the most similar passages but for itself and its right ones, however they are spelt."""
+    keys = token_keys((text for example in examples for text in example.texts), tokenizer, None)
+    passages = list({keys[example.texts[1]]: example.texts[1] for example in examples}.values())
+    numbers = {keys[passage]: number for number, passage in enumerate(passages)}
+    spared = defaultdict(set)
+    for query, passage in (example.texts for example in examples):
+        spared[keys[query]] |= {numbers[keys[text]] for text in (query, passage) if keys[text] in numbers}
+
+    places = {example.texts[0]: example.place for example in examples}
+    mined = []
+    for (query, place), row in zip(places.items(), retriever(list(places), passages), strict=True):
+        row[list(spared[keys[query]])] = -np.inf
+        nearest = np.argpartition(-row, min(count, len(row)) - 1)[:count]
+        mined += [Example(place, (query, passages[n]), ()) for n in sorted(nearest) if row[n] > -np.inf]
+    require(mined, "there is no wrong passage for any query. Give more pairs, or a column of negatives.")
+    return mined
+
+
+def bm25(tokenizer: Tokenizer, queries: Sequence[str], passages: Sequence[str]) -> Iterator[Row]:
+    """By the rare tokens that they share (Robertson and Zaragoza 2009). It needs no model."""
+    from scipy import sparse
+
+    def counts(texts: Sequence[str]) -> sparse.csr_array:
+        tokens = tokenizer.encode(list(texts))
+        rows = np.repeat(np.arange(len(texts)), list(map(len, tokens)))
+        cells = rows, np.fromiter(chain.from_iterable(tokens), int)
+        return sparse.csr_array((np.ones(len(rows), np.float32), cells), (len(texts), len(tokenizer)))
+
+    weights = counts(passages).tocoo()
+    lengths, holders = weights.sum(1), np.bincount(weights.col, minlength=len(tokenizer))
+    rarity = np.log1p((len(passages) - holders + 0.5) / (holders + 0.5))
+    damping = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * lengths / max(lengths.mean(), 1))
+    weights.data *= rarity[weights.col] / (weights.data + damping[weights.row])
+    return similarities(counts(queries), weights.tocsc(), "dot")
