@@ -6,8 +6,12 @@ import pytest
 
 import bertjax as bj
 from bertjax.system import runtime
+from bertjax.system.hub import LONGEST_WAIT
 from tests.bucket import Server
 from tests.helpers import SMALL_RUN, toy_text
+
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > LONGEST_WAIT:  # For the oracles' own downloads.
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(LONGEST_WAIT)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -101,7 +101,7 @@ class Embedder:
             return Projection(np.asarray(weight), np.asarray(bias), activation)
 
         projections = tuple(projection(*layer) for layer in enumerate(settings["projections"]))
-        return cls(**settings | {"projections": projections, "poolings": tuple(settings["poolings"])})
+        return replace(cls(**settings), projections=projections, poolings=tuple(settings["poolings"]))
 
 
 PLAIN = Embedder()

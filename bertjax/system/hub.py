@@ -9,6 +9,9 @@ from etils.epath import Path
 from bertjax.errors import UsageError, require
 from bertjax.system.files import PathLike, as_path
 
+LONGEST_WAIT = 86_400
+"""Seconds. Some sites set the Hub's timeout to years, which overflows in its HTTP library."""
+
 
 def name_and_revision(model: PathLike) -> tuple[str, str | None]:
     name, _, revision = os.fspath(model).partition("@")
@@ -28,8 +31,9 @@ def model_folder(model: PathLike, files: Sequence[str]) -> Path:
     hub_like = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not Path(name.split("/")[0]).exists()
     require(hub_like, f"{path} does not exist.")
 
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
     except Exception as error:  # Its errors, and those of its HTTP library, share no narrower base.

@@ -126,7 +126,8 @@ def _on_examples(bert: Bert, config: TaskConfig, data: Any, settings: EvaluateSe
 def _on_text(name: object, bert: Bert, data: Sources, settings: EvaluateSettings) -> dict[str, Any]:
     require(
         objectives_in(objective_of(bert.network)).keys() & set(bert.network.heads),
-        f"{name} has no head to score: it predicts neither words nor labels. For its vectors, give pairs and --task embed.",
+        f"{name} has no head to score: it predicts neither words nor labels. "
+        "For its vectors, give pairs and --task embed.",
     )
     for_labels = {field.name for field in fields(LabelSettings)} - {"encoding", "text_column"}
     stated = settings.changed(*for_labels, "dimensions", "query_prompt", "passage_prompt")

@@ -35,7 +35,7 @@ class Matches:
         tokenizer: Tokenizer,
         limit: int,
     ) -> None:
-        """A pair's `members` are its query, its passage and any wrong ones. `limit` tokens of each are read."""
+        """A pair's `members` are its query, its passage and any wrong ones. Each is cut at `limit` tokens."""
         from scipy import sparse
 
         keys = token_keys((text for own in members for _, text in own), tokenizer, limit)

@@ -110,7 +110,7 @@ class Embed(PairTask):
 def _pair_losses(vectors: Array, links: Links) -> Array:
     queries = vectors[links.query]
     cosines = (queries * vectors[links.passage]).sum(-1)
-    if links.rivals is None:
+    if links.score is not None:
         return (cosines - links.score) ** 2
 
     @jax.checkpoint  # So that a large step never holds all queries' logits.

@@ -54,7 +54,9 @@ class Imitation(Embed):
 
     def prompted(self, example: Example) -> list[Prompted]:
         return (
-            super().prompted(example) if is_pair(example) else [(self.embedder.prompt(None), *example.texts)]
+            super().prompted(example)
+            if is_pair(example)
+            else [(self.embedder.prompt(None), example.texts[0])]
         )
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:

@@ -26,7 +26,7 @@ def needs_mining(examples: list[Example]) -> bool:
 def judged_pairs(
     examples: list[Example], retriever: Retriever, tokenizer: Tokenizer, negatives: int
 ) -> list[Example]:
-    """Pairs with scores: 1 for a right passage and 0 for a wrong one. If none is wrong, `negatives` are mined."""
+    """Pairs with the score 1 if they are right, or else 0. If none is wrong, `negatives` are mined."""
     if is_scored(examples[0]):
         return examples
     right = {example.texts for example in examples}
@@ -41,7 +41,7 @@ def _mined(examples: list[Example], retriever: Retriever, tokenizer: Tokenizer, 
     keys = token_keys((text for example in examples for text in example.texts), tokenizer, None)
     passages = list({keys[example.texts[1]]: example.texts[1] for example in examples}.values())
     numbers = {keys[passage]: number for number, passage in enumerate(passages)}
-    spared = defaultdict(set)
+    spared: dict[bytes, set[int]] = defaultdict(set)
     for query, passage in (example.texts for example in examples):
         spared[keys[query]] |= {numbers[keys[text]] for text in (query, passage) if keys[text] in numbers}
 

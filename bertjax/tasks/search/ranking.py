@@ -36,7 +36,7 @@ def of_length_one(vectors: Any) -> Any:
 
 
 def ranking_scores(rows: Iterable[Row], gains: Iterable[Mapping[int, float]]) -> dict[str, float]:
-    """Means over the queries. Each has its passages' scores, and the gains of the right ones by their place."""
+    """Means over the queries. Each has its passages' scores, and the right ones' gains by their place."""
     scores = [_of_one_query(row, right) for row, right in zip(rows, gains, strict=True) if right]
     return dict(zip(RANKING_SCORES, np.mean(scores, 0).tolist(), strict=True))
 
