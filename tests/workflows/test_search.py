@@ -153,7 +153,7 @@ def test_an_embedders_run_resumes_to_the_same_weights(embedder, tmp_path, monkey
         )
         with pytest.raises(bj.UsageError, match="diverged at step 14"):
             bj.finetune(embedder, out=tmp_path / "cut", **call)
-    with pytest.raises(bj.UsageError, match="prompts|query"):
+    with pytest.raises(bj.UsageError, match="query=q , not x"):
         bj.finetune(embedder, out=tmp_path / "cut", query_prompt="x", **call)
     resumed, whole = (bj.finetune(embedder, out=tmp_path / name, **call) for name in ("cut", "whole"))
     assert_trees_close(weights(resumed), weights(whole), 1e-6)
@@ -203,7 +203,12 @@ def test_a_new_reranker_learns_labelled_pairs(run, tmp_path):
         for q in queries
         for label in ("no", "yes")
     ]
-    assert bj.finetune(run, task="rerank", train=rows, out=tmp_path, **QUICK).summary["recall_at_1"] == 1
+    assert (
+        bj.finetune(
+            run, task="rerank", train=rows, out=tmp_path, **QUICK | {"epochs": 10, "lr": 0.003}
+        ).summary["recall_at_1"]
+        == 1
+    )
 
 
 @pytest.mark.parametrize(

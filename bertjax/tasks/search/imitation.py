@@ -61,7 +61,7 @@ class Imitation(Embed):
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
         for example, encoded in zip(examples, super().encode(examples), strict=True):
-            unit = encoded.units[0]._replace(labels=(example.label,))
+            unit = encoded.units[0]._replace(labels=(example.label,), weights=(1,))
             yield encoded._replace(units=[unit]) if training else encoded
 
     def loss(self, logits: Array, inputs: Inputs, targets: Targets) -> Array:
