@@ -110,7 +110,8 @@ def mrpc(options):
         job = Job("tune", model_folder(case.model, folder), folder, 128, lr=5e-5)
         for contender in CONTENDERS:
             precision = options.precision or PRECISIONS["tune"]
-            scores = [turn(contender, precision, job._replace(seed=seed))[2] for seed in range(options.seeds)]
+            turns = [turn(contender, precision, job._replace(seed=seed)) for seed in range(options.seeds)]
+            scores = [printed["accuracy"] for *_, printed in turns]
             listed = ", ".join(f"{score:.3f}" for score in scores)
             print(f"| {contender} | {listed} | {statistics.mean(scores):.3f} |", flush=True)
 

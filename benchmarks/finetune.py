@@ -131,7 +131,7 @@ def peer(job, precision, out):
 
 
 def timed(command, scratch):
-    """Seconds, peak megabytes and dev accuracy of one process."""
+    """Seconds, peak megabytes and the printed result of one process."""
     environment = os.environ | {"BERTJAX_CACHE": f"{scratch}/cache"}
     with open(f"{scratch}/stdout", "w+") as out, open(f"{scratch}/stderr", "w+") as log:
         started = time.perf_counter()
@@ -142,7 +142,8 @@ def timed(command, scratch):
         seconds = time.perf_counter() - started
     if status:
         sys.exit(Path(log.name).read_text())
-    return seconds, usage.ru_maxrss / 1024, json.loads(Path(out.name).read_text() or "{}").get("accuracy")
+    last_line = Path(out.name).read_text().strip().rpartition("\n")[2]
+    return seconds, usage.ru_maxrss / 1024, json.loads(last_line or "{}")
 
 
 def turn(contender, precision, job):
@@ -181,11 +182,12 @@ def compare(case, data, rounds, precisions):
     for contender, precision in contenders:
         # Embedding is compared at equal precision, which decides how exact the vectors are.
         lead = medians[contender, precision] / medians["bertjax", precision if job == "embed" else "auto"]
-        seconds, peaks, accuracy = zip(*(result[contender, precision] for result in turns), strict=True)
+        seconds, peaks, printed = zip(*(result[contender, precision] for result in turns), strict=True)
+        accuracy = printed[0].get("accuracy")
         times = ", ".join(f"{second:.0f}" for second in seconds)
         print(
             f"| {case} | {contender} | {precision} | {times} | {lead:.2f}x "
-            f"| {max(peaks):,.0f} | {'' if accuracy[0] is None else f'{accuracy[0]:.3f}'} |",
+            f"| {max(peaks):,.0f} | {'' if accuracy is None else f'{accuracy:.3f}'} |",
             flush=True,
         )
 

@@ -86,6 +86,9 @@ def home(shrunken, tmp_path_factory):
         )
     for name in "new.txt", "texts.txt":
         (folder / name).write_text("bada kile\n")
+    (folder / "sentences.txt").write_text(toy_text(5))
+    pairs = "".join(f"{toy_sentence(rng, 4, 4)},{toy_sentence(rng, 4, 4)}\n" for _ in range(30))
+    (folder / "pairs.csv").write_text("query,passage\n" + pairs)
     for name, code in FILES.items():
         (folder / name).write_text(code)
     places = "".join(f"{toy_sentence(rng, 4, 4)},{n} {-n}\n" for n in range(20))
@@ -97,7 +100,7 @@ def home(shrunken, tmp_path_factory):
     shutil.copytree(folder / "runs/mini", folder / "runs/leaky")
     bj.finetune(bert, task="classify", train=folder / "train.csv", out=folder / "runs/reviews")
     for name in re.findall(
-        r"(?:distilbert|google-bert|google|sentence-transformers)/[\w-]+", str([SHELL, PYTHON])
+        r"(?:cross-encoder|distilbert|google-bert|google|sentence-transformers)/[\w-]+", str([SHELL, PYTHON])
     ):
         if not (folder / name).exists():
             bert.export_hf(folder / name)

@@ -47,6 +47,15 @@ def test_finetune(hub, tmp_path):
 
 
 @pytest.mark.slow
+def test_search(hub, tmp_path):
+    lines = [f"Who has number {n}?,The {word} has number {n}." for n in range(15) for word in ("cat", "dog")]
+    (tmp_path / "pairs.csv").write_text("\n".join(["question,passage", *lines]))
+    models = dict.fromkeys(("MODEL", "RERANKER"), hub(TINY_HUB_MODEL))
+    outputs = executed("search", tmp_path, TABLE="pairs.csv", QUESTION="The dog has number 7.", **models)
+    assert shown(outputs, "text/plain")[-2].startswith("['The dog has number 7.'")
+
+
+@pytest.mark.slow
 def test_activation(toy_file, tmp_path):
     (page,) = shown(executed("activation", tmp_path, TEXT=str(toy_file), STEPS=5, SEEDS=1), "text/html")
     assert "squared_relu" in page and "How often units are active" in page
