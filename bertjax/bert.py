@@ -254,7 +254,7 @@ class Bert:
         return [{"index": index, "passage": passages[index], "score": scores[index]} for index in order]
 
     def rerank_task(self, settings: InferenceSettings) -> Rerank:
-        """The model as a reranker."""
+        """The model as a reranker, at any length that the `settings` have."""
         require(self.gives_one_value, "a reranker gives one value for a pair, and this model does not.")
         assert self.task
         config = replace(self.task, name="rerank", max_len=settings.max_len or self.task.max_len, metric=None)
@@ -272,7 +272,7 @@ class Bert:
     def similarities(
         self, queries: Sequence[str], passages: Sequence[str], settings: InferenceSettings
     ) -> Iterator[Row]:
-        """Of each query's vector to every passage's."""
+        """Of each of the `queries`' vectors to those of all the `passages`, as the `settings` make them."""
         task = self.search_task(settings)
         sides = (task.embedder.query_prompt, queries), (task.embedder.passage_prompt, passages)
         texts = (Example("", (prompt, text)) for prompt, side in sides for text in side)

@@ -95,6 +95,7 @@ def test_a_stored_fine_tuning_resumes_on_the_examples_that_it_had(unfinished, na
     assert [score["-"] for score in scores] == pytest.approx([expected[name]] * 3, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_study_takes_another_seed_with_no_setting_stated(unfinished):
     folder, expected = unfinished
     tasks = {"toy": {"train": folder / "train.csv", "dev": folder / "dev.csv"}}

@@ -152,7 +152,8 @@ def _candidates(model: ModelConfig) -> int:
 def finetune_model(settings: FinetuneSettings, start: ModelConfig, pooled: bool) -> ModelConfig:
     """`pooled` says whether the task has one output for a whole sequence. `outputs` is left to set."""
     features = start.layer_numbers(settings.features)
-    dropout = ModelConfig.dropout if settings.dropout is None else settings.dropout
+    usual = ModelConfig.dropout if start.width > SIZES["tiny"][1] else 0.0  # So narrow a model underfits.
+    dropout = usual if settings.dropout is None else settings.dropout
     attention_dropout = settings.dropout if settings.attention_dropout is None else settings.attention_dropout
     return replace(
         start,

@@ -458,7 +458,7 @@ class _Finetuning(_SearchTraining, LabelSettings):
     features: Sequence[int] = ()
     """Freeze the encoder, and train the head on these layers. -1 is the last, and 0 the embeddings."""
     dropout: float | None = None
-    """In the encoder and before the head. Default: 0.1, and before the head any classifier_dropout."""
+    """In the encoder and before the head. Default: 0.1, or 0 up to width 128, or a classifier_dropout."""
     attention_dropout: float | None = None
     """On attention probabilities. Any prevents fused attention. Default: 0, or --dropout if stated."""
     warmup_steps: int | None = None

@@ -38,4 +38,5 @@ def quietly() -> Iterator[None]:
 def _is_abandoned_task(event: Any) -> bool:
     source = getattr(getattr(event.object, "cr_code", None), "co_filename", "")
     # TensorStore's threads report to a loop that is gone. No Python object stands behind them.
-    return "orbax" in source or (event.object is None and str(event.exc_value) == "Event loop is closed")
+    from_python = event.object is not None or "deallocator" in (event.err_msg or "")
+    return "orbax" in source or (not from_python and str(event.exc_value) == "Event loop is closed")

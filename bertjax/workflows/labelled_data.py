@@ -34,6 +34,7 @@ def task_from_settings(
         if settings.pair_column
         else (settings.text_column,)
     )
+    _require_metric(settings.metric, get_task(name).metrics, name)
     config = TaskConfig(
         name,
         settings.max_len or min(get_task(name).max_len, model.max_positions),
@@ -81,11 +82,15 @@ def read_examples(
 
 def _with_metric(task: LabelledTask, dev: list[Example], stated: str | None) -> LabelledTask:
     metrics = task.metrics_for(dev)
+    _require_metric(stated, metrics, "this dev data")
+    return replace(task, config=replace(task.config, metric=stated or metrics[0]))
+
+
+def _require_metric(stated: str | None, metrics: tuple[str, ...], subject: str) -> None:
     require(
         stated in (None, *metrics),
-        f"metric must be one of {', '.join(metrics)} for {task.config.name}, not {stated!r}.",
+        f"metric must be one of {', '.join(metrics)} for {subject}, not {stated!r}.",
     )
-    return replace(task, config=replace(task.config, metric=stated or metrics[0]))
 
 
 def compared_length(task: LabelledTask) -> int | None:

@@ -53,3 +53,12 @@ def test_the_fast_recipe_has_dropout_only_for_text_that_is_seen_many_times():
     rates = [model(epochs).dropout for epochs in (0.1, 2, 16, 64, 10_000)]
     assert rates[:2] == [0, 0] and rates == sorted(rates) and 0 < rates[2] < rates[-1] < 0.6
     assert (model(64, dropout=0.02).dropout, model(64, dropout=0.02).attention_dropout) == (0.02, 0)
+
+
+@pytest.mark.parametrize(
+    ("size", "stated", "rate"), [("tiny", None, 0), ("tiny", 0.2, 0.2), ("mini", None, 0.1)]
+)
+def test_only_the_narrowest_models_are_fine_tuned_without_dropout(size, stated, rate):
+    assert (
+        finetune_model(FinetuneSettings(dropout=stated), bj.model_config(size), pooled=True).dropout == rate
+    )

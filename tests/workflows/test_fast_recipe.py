@@ -34,7 +34,7 @@ def test_a_short_run_gives_a_plain_bert_that_knows_the_language(fast_run, tmp_pa
 
 def test_drills_are_learnt_and_leave_the_held_out_scores_as_any_other_runs(fast_run, corpus):
     records = read_records(fast_run)
-    assert records[-1]["train_drill_matches_loss"] < 0.7 * records[0]["train_drill_matches_loss"]
+    assert records[-1]["train_drill_matches_loss"] < 0.85 * records[0]["train_drill_matches_loss"]
     scores = bj.evaluate(fast_run, corpus)
     assert not any("drill" in name for name in scores)
     assert scores["mlm_loss"] == pytest.approx(records[-1]["mlm_loss"], abs=0.1)

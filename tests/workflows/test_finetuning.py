@@ -35,7 +35,14 @@ from tests.helpers import (
     toy_sentence,
 )
 
-QUICK = {"task": "classify", "epochs": 3, "batch_size": 16, "lr": 0.01, "precision": "float32"}
+QUICK = {
+    "task": "classify",
+    "epochs": 3,
+    "batch_size": 16,
+    "lr": 0.01,
+    "precision": "float32",
+    "dropout": 0.1,
+}
 
 
 def reviews(count, seed=0):
@@ -239,6 +246,7 @@ def test_a_folder_that_holds_another_run_is_left_alone(start, tuned, run, corpus
     assert files_of(folder) == before
 
 
+@pytest.mark.slow
 def test_the_tiny_hub_model_learns_sts_b_in_one_epoch(hub, real_data, tmp_path):
     files = {part: real_data / f"glue/STS-B/{part}.tsv" for part in ("train", "dev")}
     summary = bj.finetune(hub(TINY_HUB_MODEL), task="stsb", epochs=1, out=tmp_path, **files).summary
@@ -393,6 +401,7 @@ def test_a_test_file_labelled_minus_one_and_one_does_not_lose_its_negatives():
         bj.evaluate(lively_bert(TaskConfig("classify", 32, labels=("0", "1"))), records)
 
 
+@pytest.mark.slow
 def test_a_run_reloads_with_the_closure_that_it_trained_with(tmp_path):
     def sloped(slope):
         def leaky(x):

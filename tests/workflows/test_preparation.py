@@ -99,7 +99,7 @@ def test_a_damaged_or_newer_corpus_is_refused(corpus, tmp_path):
     cut, swapped, newer = (shutil.copytree(corpus.path, tmp_path / name) for name in "abc")
     (cut / "tokens.bin").write_bytes(b"12")
     (swapped / "tokenizer_config.json").write_text('{"do_lower_case": false}')
-    (newer / "corpus.json").write_text(json.dumps(corpus.manifest | {"format_version": 2}))
+    (newer / "corpus.json").write_text(json.dumps(corpus.manifest | {"format_version": 99}))
     for folder, message in (cut, "cut short"), (swapped, "not the one that made"), (newer, "Upgrade"):
         with pytest.raises(bj.UsageError, match=message):
             bj.Corpus(folder)

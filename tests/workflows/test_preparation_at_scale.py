@@ -90,12 +90,12 @@ def test_an_interrupted_command_does_no_work_twice(
 ):
     tokenized, done = parts._tokenized, []
 
-    def stop_at_every_seventh(passages, encoder):
+    def stop_at_every_seventh(passages, *rest):
         done.append(passages)
         if len(done) % 7 == 0:
             done[-1] = []
             raise KeyboardInterrupt
-        return tokenized(passages, encoder)
+        return tokenized(passages, *rest)
 
     monkeypatch.setattr(parts, "_tokenized", stop_at_every_seventh)
     for _ in range(30):

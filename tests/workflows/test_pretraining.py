@@ -29,6 +29,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_a_language_in_which_neighbours_fix_each_word_is_learnt(tmp_path):
     # One long cycle a document, with no full stop, whose place nothing would fix.
     lines = (" ".join((WORDS * 2)[first : first + size]) for first in range(20) for size in range(8, 15))
@@ -54,6 +55,7 @@ def test_left_to_right_learns_the_next_word_and_cannot_see_it(corpus, tmp_path):
     assert bert.fill_mask("bada bale [MASK] suru")[0]["token_str"] == "bani"
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_eight_devices_with_fsdp(run, corpus, tmp_path):
     folder, settings = cut_back(run, tmp_path / "run", 10), flags(SMALL_RUN | {"fsdp": 4})
     out, log = finish(command("pretrain", corpus.path, "--out", folder, *settings, "--json", devices=8))
@@ -214,6 +216,7 @@ def test_tensorboard_reads_what_the_json_lines_hold(run):
     assert records[-1]["step"] == 20
 
 
+@pytest.mark.slow
 def test_real_text_is_predicted_better_than_by_word_frequency(real_data, tmp_path):
     wikipedia = real_data / "pretrain/en-wikipedia"
     corpus = bj.prepare(

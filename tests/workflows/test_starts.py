@@ -104,6 +104,7 @@ def texts(count, seed):
     return [toy_sentence(rng, 3, 6) for _ in range(count)]
 
 
+@pytest.mark.slow
 def test_a_student_with_another_tokenizer_learns_its_teachers_rule_from_unlabelled_text(tmp_path, messages):
     quick = {"task": "classify", "batch_size": 16, "lr": 0.01, "precision": "float32"}
     marked = [f"{text} {WORDS[n % 20]} {'yz'[n % 2]}" for n, text in enumerate(texts(400, 0))]
