@@ -14,6 +14,7 @@ from bertjax.config.settings import EvaluateSettings, LabelSettings, PrepareSett
 from bertjax.config.validation import as_flags
 from bertjax.data.sources import tfds
 from bertjax.data.sources.finding import Sources, is_name
+from bertjax.data.tables.columns import TEXTS
 from bertjax.data.tables.readers import TABLE_SUFFIXES
 from bertjax.errors import UsageError, require
 from bertjax.messages import log
@@ -68,18 +69,16 @@ def evaluate(call: _Evaluate, stated: Stated) -> dict[str, Any]:
 
 
 def _task_kind(bert: Bert, data: Any, settings: EvaluateSettings) -> str | None:
-    """None for its pretraining. Pairs without a label are for search, whatever the model was trained for."""
+    """None for its pretraining. A pretrained model or a released reranker takes plain pairs as a search."""
     if bert.task:
-        unlabelled = bert.gives_one_value and _columns_suit(
-            bert, data, settings, without=Regression.label_names
-        )
-        return (
-            "rerank"
-            if unlabelled and not (settings.label_column or bert.task.label_column)
-            else bert.task.kind
-        )
-    no_text = not settings.text_column and _columns_suit(bert, data, settings, without=("text",))
-    return "embed" if bert.embedder or settings.pair_column or no_text else None
+        may_rerank = bert.task.gives_logit and not settings.label_column
+        plain_pairs = may_rerank and _columns_suit(bert, data, settings, without=Regression.label_names)
+        return "rerank" if plain_pairs else bert.task.kind
+    if settings.pair_column or (bert.embedder and not bert.network.heads):
+        return "embed"
+    return (
+        "embed" if not settings.text_column and _columns_suit(bert, data, settings, without=TEXTS) else None
+    )
 
 
 def _columns_suit(bert: Bert, data: Any, settings: EvaluateSettings, without: Sequence[str]) -> bool:

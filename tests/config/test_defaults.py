@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import bertjax as bj
-from bertjax.config.defaults import SIZES, finetune_optimizer, make_recipe
+from bertjax.config.defaults import SIZES, finetune_model, finetune_optimizer, make_recipe
 from bertjax.config.settings import FinetuneSettings, PretrainSettings
 from bertjax.objectives.catalog import needs_of
 

@@ -142,3 +142,11 @@ def test_a_step_has_each_text_once_and_a_query_has_only_wrong_rivals(seed):
             ]
         seen += list(numbers)
     assert sorted(seen) == list(range(50))
+
+
+def test_only_a_query_without_wrong_passages_gets_mined_ones():
+    records = [{"query": "bada", "passage": "bale", "negative": "bani"}, {"query": "kida", "passage": "kile"}]
+    examples, tokenizer = read_examples("rerank", records), toy_tokenizer()
+    judged = judged_pairs(examples, lambda *texts: bm25(tokenizer, *texts), tokenizer, 5)
+    wrong = {pair.texts for pair in judged if not pair.label}
+    assert wrong == {("bada", "bani"), ("kida", "bale"), ("kida", "bani")}

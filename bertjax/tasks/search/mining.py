@@ -19,34 +19,36 @@ _SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
 """BM25's k1 and b."""
 
 
-def needs_mining(examples: list[Example]) -> bool:
-    return not any(is_scored(example) or example.label for example in examples)
+def unopposed(examples: list[Example]) -> dict[str, str]:
+    """The queries that have neither scores nor a wrong passage, each with its place."""
+    opposed = {example.texts[0] for example in examples if is_scored(example) or example.label}
+    return {example.texts[0]: example.place for example in examples if example.texts[0] not in opposed}
 
 
 def judged_pairs(
     examples: list[Example], retriever: Retriever, tokenizer: Tokenizer, negatives: int
 ) -> list[Example]:
-    """Pairs with the score 1 if they are right, or else 0. If none is wrong, `negatives` are mined."""
+    """Pairs with the score 1 if they are right, or else 0. A query without wrong ones gets `negatives`."""
     if is_scored(examples[0]):
         return examples
     right = {example.texts for example in examples}
-    if needs_mining(examples):
+    if unopposed(examples):
         examples = examples + _mined(examples, retriever, tokenizer, negatives)
     pairs = {(example.texts[0], text): example.place for example in examples for text in passages_of(example)}
     return [Example(place, texts, float(texts in right)) for texts, place in pairs.items()]
 
 
 def _mined(examples: list[Example], retriever: Retriever, tokenizer: Tokenizer, count: int) -> list[Example]:
-    """For each query, the most similar passages but for itself and its right ones, however they are spelt."""
-    keys = token_keys((text for example in examples for text in example.texts), tokenizer, None)
-    passages = list({keys[example.texts[1]]: example.texts[1] for example in examples}.values())
+    """For each such query, the most similar passages but for itself and its right ones, however they are spelt."""
+    given = [text for example in examples for text in passages_of(example)]
+    keys = token_keys([*given, *(example.texts[0] for example in examples)], tokenizer, None)
+    passages = list({keys[text]: text for text in given}.values())
     numbers = {keys[passage]: number for number, passage in enumerate(passages)}
     spared: dict[bytes, set[int]] = defaultdict(set)
     for query, passage in (example.texts for example in examples):
         spared[keys[query]] |= {numbers[keys[text]] for text in (query, passage) if keys[text] in numbers}
 
-    places = {example.texts[0]: example.place for example in examples}
-    mined = []
+    places, mined = unopposed(examples), []
     for (query, place), row in zip(places.items(), retriever(list(places), passages), strict=True):
         row[list(spared[keys[query]])] = -np.inf
         nearest = np.argpartition(-row, min(count, len(row)) - 1)[:count]

@@ -13,6 +13,7 @@ from bertjax.data.tables.cells import as_text, unpacked
 from bertjax.data.tables.columns import PAIRS, Columns, key
 from bertjax.data.tables.readers import Plain, Record
 from bertjax.errors import UsageError, require
+from bertjax.messages import log
 from bertjax.tasks.base import LabelledTask, Parser, label_of, text_of
 from bertjax.tasks.search.ranking import RANKING_SCORES
 
@@ -22,7 +23,7 @@ _POSITIVES = "positive positives pos"
 _PASSAGES = _POSITIVES, "passage document doc context paragraph", "answer response text sentence text_pair"
 _SCORES = (
     "score relevance label labels gold_label",
-    "similarity similarity_score relevant is_duplicate quality",
+    "similarity similarity_score relevant is_relevant rel grade judgment judgement gold y is_duplicate quality",
 )
 _NEGATIVES = re.compile(r"(hard)?neg(ative)?s?\d*")
 
@@ -100,6 +101,7 @@ class PairTask(LabelledTask):
     def learn(self, examples: list[Example]) -> TaskConfig:
         config = replace(self.config, pair=True)
         if not is_scored(examples[0]):
+            log.info("Each pair counts as right. If a column scores them, name it with --label-column.")
             return config
         scores = [example.label for example in examples]
         low, high = min(scores), max(scores)

@@ -9,7 +9,6 @@ from jax import Array
 
 from bertjax.batch import Inputs, Targets
 from bertjax.data.finetuning.examples import Example
-from bertjax.errors import require
 from bertjax.tasks.base import Encoded, Prediction, sigmoid
 from bertjax.tasks.scores import value_scores
 from bertjax.tasks.search.pairs import PairTask, is_scored
@@ -20,9 +19,8 @@ class Rerank(PairTask):
     """It is trained and scored on pairs with scores, as `judged_pairs` makes them."""
 
     def metrics_for(self, examples: list[Example]) -> tuple[str, ...]:
-        """A ranking says little if most queries have only one passage."""
-        queries = {example.texts[0] for example in examples}
-        ranked = not is_scored(examples[0]) or len(examples) >= 1.5 * len(queries)
+        """A ranking needs queries whose passages differ in their scores."""
+        ranked = not is_scored(examples[0]) or 2 * sum(map(len, _rankable(examples))) >= len(examples)
         return RANKING_SCORES if ranked else ("spearman",)
 
     def encode(self, examples: Sequence[Example], training: bool = False) -> Iterator[Encoded]:
@@ -42,15 +40,16 @@ class Rerank(PairTask):
         labels = np.array([example.label for example in examples])
         if self.metrics_for(examples) != RANKING_SCORES:
             return value_scores(labels, values)
-        require(np.ptp(labels), "all the pairs that are scored have one label, so there is nothing to rank.")
-        by_query = defaultdict(list)
-        for number, example in enumerate(examples):
-            by_query[example.texts[0]].append(number)
-        gains = labels - labels.min()
+        queries, gains = _rankable(examples), labels - labels.min()
         return ranking_scores(
-            (values[numbers] for numbers in by_query.values()),
-            (
-                {place: gains[n] for place, n in enumerate(numbers) if gains[n]}
-                for numbers in by_query.values()
-            ),
+            (values[numbers] for numbers in queries),
+            ({place: gains[n] for place, n in enumerate(numbers) if gains[n]} for numbers in queries),
         )
+
+
+def _rankable(examples: list[Example]) -> list[list[int]]:
+    """The numbers of each query's pairs, unless all have one score."""
+    by_query = defaultdict(list)
+    for number, example in enumerate(examples):
+        by_query[example.texts[0]].append(number)
+    return [numbers for numbers in by_query.values() if len({examples[n].label for n in numbers}) > 1]
