@@ -56,7 +56,7 @@ def shrunken():
 
     def check_then_shrink(settings):
         check(settings)
-        if type(settings) is PretrainSettings and not settings.objective:
+        if type(settings) is PretrainSettings and not (settings.objective or settings.new_vocabulary):
             make_recipe(settings, needs_of("mlm"), None)
         if type(settings) in (PrepareSettings, PretrainSettings, FinetuneSettings, TrainSettings):
             vars(settings).update({name: value for name, value in toy.items() if hasattr(settings, name)})

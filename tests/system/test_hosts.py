@@ -120,5 +120,5 @@ if __name__ == "__main__":  # The command line, printing the number of each row 
     from bertjax.cli import main
 
     build = bj.Rows.batch
-    bj.Rows.batch = lambda rows, numbers: print("rows", numbers, file=sys.stderr) or build(rows, numbers)
+    bj.Rows.batch = lambda rows, own, *rest: print("rows", own, file=sys.stderr) or build(rows, own, *rest)
     main()

@@ -39,7 +39,7 @@ def judged_pairs(
 
 
 def _mined(examples: list[Example], retriever: Retriever, tokenizer: Tokenizer, count: int) -> list[Example]:
-    """For each such query, the most similar passages but for itself and its right ones, however they are spelt."""
+    """The passages most like each query, but for itself and its right ones, however they are spelt."""
     given = [text for example in examples for text in passages_of(example)]
     keys = token_keys([*given, *(example.texts[0] for example in examples)], tokenizer, None)
     passages = list({keys[text]: text for text in given}.values())

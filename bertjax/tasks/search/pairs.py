@@ -23,7 +23,7 @@ _POSITIVES = "positive positives pos"
 _PASSAGES = _POSITIVES, "passage document doc context paragraph", "answer response text sentence text_pair"
 _SCORES = (
     "score relevance label labels gold_label",
-    "similarity similarity_score relevant is_relevant rel grade judgment judgement gold y is_duplicate quality",
+    "similarity similarity_score relevant is_relevant rel grade judgment gold y is_duplicate quality",
 )
 _NEGATIVES = re.compile(r"(hard)?neg(ative)?s?\d*")
 
