@@ -452,7 +452,7 @@ class _Finetuning(_SearchTraining, LabelSettings):
     """Train even on examples that have a dev example's tokens, as published benchmarks do."""
 
     layers: int | None = None
-    """Keep only this many of the model's lowest layers, or repeat them to have more."""
+    """Keep only this many of the model's layers, or repeat them to have more."""
     bilstm: bool = False
     """Put a two-layer BiLSTM between the encoder and the head."""
     features: Sequence[int] = ()

@@ -15,12 +15,13 @@ _ANCHOR = "0"
 """Text to put before a token, so that it may continue a word. Few tokenizers join a digit to a letter."""
 
 
-def with_layers(weights: Weights, old: int, new: int, period: int = 1) -> Weights:
-    """Fewer are the lowest ones (Sajjad et al. 2020). For more, each is followed by its copies.
+def with_layers(weights: Weights, old: int, new: int, period: int = 1, spread: bool = False) -> Weights:
+    """Fewer are the lowest ones (Sajjad et al. 2020), or are `spread` from the first to the last.
 
-    Where kinds of layer repeat with a `period`, whole rounds are copied, so that each keeps its kind.
+    For more, each is followed by its copies. If kinds of layer repeat with a `period`, each keeps its kind.
     """
-    sources = range(new) if new <= old else [_source(layer, old, new, period) for layer in range(new)]
+    lowest = new <= old and not spread
+    sources = range(new) if lowest else [_source(layer, old, new, period) for layer in range(new)]
     moved: Weights = {}
     for name, weight in weights.items():
         if found := _IN_LAYER.fullmatch(name):
@@ -34,6 +35,8 @@ def with_layers(weights: Weights, old: int, new: int, period: int = 1) -> Weight
 def _source(layer: int, old: int, new: int, period: int) -> int:
     its_round, kind = divmod(layer, period)
     old_layers, new_layers = range(kind, old, period), range(kind, new, period)
+    if new < old:
+        return old_layers[int(0.5 + its_round * (len(old_layers) - 1) / max(len(new_layers) - 1, 1))]
     return old_layers[its_round * len(old_layers) // len(new_layers)] if old_layers else old - 1
 
 

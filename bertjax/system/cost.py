@@ -19,8 +19,8 @@ _CPU_CORE_FLOPS = 200e9
 """A guess at one core's peak in bfloat16, for want of a maker's figure."""
 _CPU_MICROBATCH_BYTES = 2**29
 """On a CPU, a microbatch that is larger than this and than the weights only costs memory."""
-_CPU_WHOLE_BATCH_BYTES = 2**32
-"""Up to this much is worth spending to save a second forward pass."""
+_ONE_PASS_ROWS, _ONE_PASS_BYTES = 256, 2**32
+"""Even on a CPU, a batch within both is worth its memory if that saves a second forward pass."""
 _UNROLLED_LAYERS = 12
 _MOVED_BYTES_PER_SCORE = 28
 """To and from an accelerator's memory, if attention is not fused."""
@@ -196,7 +196,8 @@ def choose(work: Work, hardware: Hardware, settings: RunSettings) -> Execution:
     )
     if stated:
         return replace(execution, microbatches=stated)
-    if work.whole_batch and execution.fits and execution.activation_bytes <= _CPU_WHOLE_BATCH_BYTES:
+    modest = most <= _ONE_PASS_ROWS and execution.activation_bytes <= _ONE_PASS_BYTES
+    if work.whole_batch and modest and execution.fits:
         return execution
     fewest = next((n for n in _microbatch_counts(most) if _suits(replace(execution, microbatches=n))), most)
     # A few more are better if they divide the rows evenly.

@@ -17,7 +17,7 @@ from bertjax.config.schema import Precision
 from bertjax.system.files import cache_folder
 from bertjax.system.hardware import Hardware, with_makers_figures
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _reusing = threading.Lock()
 """Held by the outermost `reusing_memory`, since scoring runs within training."""
 
@@ -66,24 +66,26 @@ def set_up() -> None:
 
 
 @contextmanager
-def reusing_memory() -> Iterator[None]:
+def reusing_memory(many_passes: bool = False) -> Iterator[None]:
     """On a CPU, has glibc keep each step's scratch memory for the next.
 
     By default it hands so large a block back to the kernel, and a small model then spends a third of
-    each step on page faults.
+    each step on page faults. In a step of `many_passes` it does not reuse XLA's aligned blocks, and the
+    heap would grow with each pass. So there it hands back all large ones.
     """
     if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc" or not _reusing.acquire(False):
         yield
         return
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
-    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(*(_M_MMAP_THRESHOLD, 2**20) if many_passes else (_M_MMAP_MAX, 0))
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
         # glibc's default, and the most that it would have chosen by itself.
         libc.mallopt(_M_MMAP_MAX, 65_536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
         libc.malloc_trim(0)
         _reusing.release()

@@ -99,7 +99,8 @@ class Trainer:
                         (self.program, optimizer, shapes), partial(self._compile, optimizer, state, batch)
                     )
                     # Only now, so that the compiler's memory is not kept too.
-                    memory.enter_context(runtime.reusing_memory())
+                    many_passes = self.job.whole_batch and self.program.microbatches > 1
+                    memory.enter_context(runtime.reusing_memory(many_passes))
                 compile_seconds = time.perf_counter() - started
                 state, scalars = compiled(state, self.frozen, batch, np.uint32(seed), np.uint32(step))
                 running.append((step + 1, scalars))

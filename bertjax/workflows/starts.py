@@ -28,7 +28,8 @@ def at_depth(bert: Bert, layers: int | None) -> Bert:
     config = replace(bert.config, layers=layers)
     network = abstract_network(config, bert.network.heads, activation=bert.network.encoder.activation)
     _, period = family_of(config).repeats(config)
-    known = with_layers(weights_of(bert.network), bert.config.layers, config.layers, period)
+    finished = bool(bert.task or bert.embedder)  # Then its answers depend on its top layer.
+    known = with_layers(weights_of(bert.network), bert.config.layers, layers, period, spread=finished)
     return replace(bert, network=with_weights(network, initial_weights(network, 0, known)))
 
 

@@ -58,3 +58,11 @@ def test_shared_tokens_keep_their_vectors_and_unknown_ones_differ():
     np.testing.assert_allclose(moved["table"][0], (table[OLD.ids["play"]] + table[OLD.ids["##ing"]]) / 2)
     assert moved["heads.mlm.bias"][0] == (OLD.ids["play"] + OLD.ids["##ing"]) / 2
     assert len(np.unique(moved["table"], axis=0)) == len(NEW)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "period", "kept"), [(6, 3, 1, [0, 3, 5]), (22, 5, 3, [0, 1, 2, 21, 19])]
+)
+def test_spread_layers_reach_the_top_and_keep_their_kind(old, new, period, kept):
+    moved = with_layers({f"encoder.layers.{n}.x": n for n in range(old)}, old, new, period, spread=True)
+    assert [moved[f"encoder.layers.{n}.x"] for n in range(new)] == kept
