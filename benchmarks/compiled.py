@@ -16,6 +16,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import numpy as np
 from abstract import AbstractStep
 from hlo import kernels_of
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import AxisType, Mesh
 
@@ -39,13 +40,25 @@ gpu_device_info {
 }
 """
 # Nothing can be timed, so every product goes to cuBLAS.
-OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+OPTIONS = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_mock_custom_calls": True,
+}
+UNPLANNED = "unplanned"
+"""cuDNN needs a driver to plan its attention. Under this prefix, XLA leaves that call as it is."""
 
 
 def compiled_for_h100(step):
     devices = get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
     layout = Layout(Mesh(np.array(devices)[:, None], AXES, axis_types=(AxisType.Auto,) * 2))
-    with mock.patch("jax.default_backend", lambda: "gpu"):
+    name_of = cudnn.get_custom_call_name
+    with (
+        mock.patch("jax.default_backend", lambda: "gpu"),
+        mock.patch.object(
+            cudnn, "get_custom_call_name", lambda *args, **named: UNPLANNED + name_of(*args, **named)
+        ),
+    ):
         return step.trace(layout)[0].lower().compile(OPTIONS)
 
 
@@ -77,9 +90,10 @@ def main(*, hlo: Path | None = None, lines: int = 25, stated: Annotated[Stated, 
     """
     step = AbstractStep(hardware.named("h100"), **stated)
     compiled, execution = compiled_for_h100(step), step.execution
+    text = compiled.as_text().replace(UNPLANNED, "")
     if hlo:
-        hlo.write_text(compiled.as_text())
-    kernels, work = kernels_of(compiled.as_text()), execution.work
+        hlo.write_text(text)
+    kernels, work = kernels_of(text), execution.work
     print_kernels(kernels, lines)
     for kind in "product", "attention", "other":
         part = [kernel for kernel in kernels if kernel.kind == kind]
