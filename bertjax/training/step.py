@@ -17,6 +17,8 @@ from bertjax.training.sharding import Layout
 from bertjax.weights import Weights, with_weights
 
 Scalars = dict[str, Array]
+_GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
+"""XLA would join the products for keys and values, and then spend more on parting them."""
 
 
 class State(NamedTuple):
@@ -87,6 +89,7 @@ class Program:
         return jax.jit(
             partial(self.train, optimizer),
             donate_argnums=0,
+            compiler_options=_GPU_OPTIONS if jax.default_backend() == "gpu" else None,
             out_shardings=(self.layout.shardings(state), self.layout.replicated),
         ).trace(state, frozen, batch, np.uint32(0), np.uint32(0))
 
