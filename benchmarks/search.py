@@ -92,6 +92,7 @@ def compare(spelt, options):
             Path(folder, f"{part}.json").write_text(json.dumps(chosen))
         ours = ["-m", "bertjax", "finetune", model, "--task", "embed", "--lr", lr, "--max-len", MAX_LEN]
         ours += ["--train", f"{folder}/train.json", "--dev", f"{folder}/dev.json", "--keep-overlap"]
+        ours += ["--dropout", 0.1]  # As the peer has, from config.json.
         ours += ["--epochs", case.epochs, "--batch-size", case.batch_size, "--precision", options.precision]
         commands = {
             "bertjax": [*ours, "--json", "--out"],
